@@ -1,0 +1,1 @@
+"""A KV cache pool that vLLM engines share."""
