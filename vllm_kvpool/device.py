@@ -1,0 +1,52 @@
+"""How bytes move between KV memory and host buffers. This one is for KV in host memory."""
+
+import mmap
+from collections.abc import Callable, Sequence
+
+from vllm_kvpool.layout import Unit
+
+Fence = Callable[[], None]
+Buffers = Sequence[memoryview | None]
+
+
+class Device:
+    """Copies are complete when a method returns. One that raises fails its job alone."""
+
+    npu: int | None = None
+
+    def enter_thread(self) -> None:
+        """Called first on each thread that copies or calls the store."""
+
+    def allocate(self, size: int) -> memoryview:
+        """Host memory for staging, which lives as long as the process."""
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        return memoryview(memory)
+
+    def fence(self) -> Fence:
+        """Called on the model's thread. The result waits, on any thread, for the work so far."""
+        return lambda: None
+
+    def gather(
+        self,
+        unit: Unit,
+        blocks: Sequence[int],
+        tokens: Sequence[int],
+        buffers: Buffers,
+        seeds: Sequence[int],
+    ) -> list[int]:
+        """As `Cut.gather`, into memory from `allocate`."""
+        return unit.cut.gather(blocks, tokens, buffers, seeds)
+
+    def scatter(
+        self,
+        unit: Unit,
+        blocks: Sequence[int],
+        tokens: Sequence[int],
+        buffers: Buffers,
+        seeds: Sequence[int],
+    ) -> list[int]:
+        """As `Cut.scatter`. A block's buffers are all given, or all None."""
+        return unit.cut.scatter(blocks, tokens, buffers, seeds)
+
+    def zero(self, unit: Unit, blocks: Sequence[int]) -> None:
+        unit.cut.zero(blocks)

@@ -1,0 +1,66 @@
+"""An object's bytes: a safetensors file with a header of fixed size and one tensor, `kv`.
+
+The checksum covers every byte after itself, so it covers the key.
+"""
+
+import msgspec
+
+from vllm_kvpool._copy import checksum
+
+HEADER_BYTES = 1024
+_OPENING = (HEADER_BYTES - 8).to_bytes(8, "little") + b'{"__metadata__":{"crc32c":"'
+_CHECKSUM = slice(len(_OPENING), len(_OPENING) + 8)
+
+
+class Labels(msgspec.Struct, frozen=True):
+    """For `kvpool stats`. They play no part in a hit."""
+
+    model: str = ""
+    namespace: str = ""
+
+
+class _Header(msgspec.Struct):
+    labels: Labels = msgspec.field(name="__metadata__")
+
+
+def _quote(text: str) -> bytes:
+    return msgspec.json.encode(text.encode(errors="replace").decode())
+
+
+def _key_field(key: str) -> bytes:
+    return b'","key":"%s",' % key.encode()
+
+
+def write_header(value: memoryview, key: str, labels: Labels) -> int:
+    """Write all but the checksum, and return the seed for the payload's."""
+    size = len(value) - HEADER_BYTES
+    rest = _key_field(key) + (
+        b'"model":%s,"namespace":%s},"kv":{"dtype":"U8","shape":[%d],"data_offsets":[0,%d]}}'
+        % (_quote(labels.model[-48:]), _quote(labels.namespace[:64]), size, size)
+    )
+    value[:HEADER_BYTES] = (_OPENING + b"00000000" + rest).ljust(HEADER_BYTES)
+    return checksum(value[_CHECKSUM.stop : HEADER_BYTES])
+
+
+def seal(value: memoryview, crc: int) -> None:
+    value[_CHECKSUM] = b"%08x" % crc
+
+
+def read_header(value: memoryview, key: str) -> int | None:
+    """The seed for the payload's checksum, or None if this is not the header of `key`."""
+    header = bytes(value[:HEADER_BYTES])
+    if header.startswith(_OPENING) and header.startswith(_key_field(key), _CHECKSUM.stop):
+        return checksum(header[_CHECKSUM.stop :])
+    return None
+
+
+def is_sealed(value: memoryview, crc: int) -> bool:
+    return value[_CHECKSUM] == b"%08x" % crc
+
+
+def read_labels(value: memoryview) -> Labels | None:
+    """None if the header is damaged."""
+    try:
+        return msgspec.json.decode(value[8:HEADER_BYTES], type=_Header).labels
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
+        return None
