@@ -1,0 +1,59 @@
+"""Chooses a command and turns its failures into exit codes.
+
+Each command is a module with `add_arguments(parser)` and `run(args) -> int`. Only the chosen one
+is imported, and `--json` is added for it.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from vllm_kvpool.errors import ConfigError
+
+COMMANDS = {
+    "doctor": "check a pool's set-up, or find why two engines do not share",
+    "stats": "show what a pool holds, by model and namespace",
+    "clear": "remove one namespace, or all that the pool wrote",
+    "bench": "measure a backend or replay a trace, without an engine",
+    "demo": "watch a second engine answer from the pool",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """0: done. 1: the pool or a check failed. 2: the command line or a setting is wrong."""
+    argv = sys.argv[1:] if argv is None else argv
+    args = _parser(argv).parse_args(argv)
+    try:
+        code = int(args.run(args))
+        sys.stdout.flush()
+        return code
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `kvpool stats | head`; Python would flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ConfigError, OSError) as error:
+        print(f"kvpool {args.command}: {error}", file=sys.stderr)
+        if args.json:
+            print(json.dumps({"error": str(error)}))
+        return 2 if isinstance(error, ConfigError) else 1
+
+
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="kvpool", description="Look after a vLLM KV cache pool.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        if name in argv[:1]:
+            module = importlib.import_module(f"vllm_kvpool.cli.{name}")
+            module.add_arguments(command)
+            command.add_argument("--json", action="store_true", help="print JSON, for scripts")
+            command.set_defaults(run=module.run)
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

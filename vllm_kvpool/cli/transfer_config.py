@@ -1,0 +1,76 @@
+"""`--kv-transfer-config`, read as vLLM reads it."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_kvpool import config
+from vllm_kvpool.errors import ConfigError
+
+CONNECTORS = ("AscendStoreConnector", "FileStoreConnector", "MooncakeConnectorStoreV1")
+_DEFAULT = '{"kv_connector": "AscendStoreConnector", "kv_role": "kv_both"}'
+# KVTransferConfig's, in any supported vLLM.
+_FIELDS = frozenset(
+    """kv_connector kv_role kv_connector_extra_config kv_connector_module_path engine_id
+    kv_load_failure_policy kv_buffer_device kv_buffer_size kv_rank kv_parallel_size kv_ip kv_port
+    enable_permute_local_kv""".split()  # noqa: SIM905
+)
+
+
+def add_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--kv-transfer-config",
+        metavar="JSON",
+        default=_DEFAULT,
+        help="the same JSON as the engine's (default: %(default)s)",
+    )
+
+
+def settings(args: argparse.Namespace) -> config.Settings:
+    """The settings of the one pool connector in the JSON, which may be under MultiConnector."""
+    top = read(args)
+    pools = [entry for entry in _connectors(top) if entry.get("kv_connector") in CONNECTORS]
+    if len(pools) != 1:
+        names = ", ".join(repr(entry.get("kv_connector")) for entry in _connectors(top))
+        raise ConfigError(
+            f"--kv-transfer-config must name one pool, but its kv_connector is {names or 'missing'}"
+            f". Use {CONNECTORS[0]} or {CONNECTORS[1]}, once."
+        )
+    (pool,) = pools
+    return config.parse(
+        pool.get("kv_connector_extra_config"),
+        connector=pool["kv_connector"],
+        role=pool.get("kv_role", ""),
+        nested=pool is not top,
+    )
+
+
+def read(args: argparse.Namespace) -> Any:
+    """The JSON itself."""
+    try:
+        return json.loads(args.kv_transfer_config.lstrip("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(
+            f"--kv-transfer-config is not JSON: {error}. Put it in single quotes, as in "
+            f"'{_DEFAULT}', or give a file's text with \"$(cat FILE)\"."
+        ) from None
+
+
+def _connectors(entry: Any) -> Iterator[dict[str, Any]]:
+    if not isinstance(entry, dict):
+        raise ConfigError(f"--kv-transfer-config has {entry!r} in place of an object: {_DEFAULT}")
+    if unknown := sorted(entry.keys() - _FIELDS):
+        raise ConfigError(
+            f"--kv-transfer-config has no field {unknown[0]!r}. It takes kv_connector and kv_role, "
+            "and the pool's options go inside kv_connector_extra_config."
+        )
+    if entry.get("kv_connector") != "MultiConnector":
+        yield entry
+        return
+    extra = entry.get("kv_connector_extra_config")
+    children = extra.get("connectors") if isinstance(extra, dict) else None
+    if not isinstance(children, list):
+        raise ConfigError('MultiConnector needs a list in kv_connector_extra_config["connectors"].')
+    for child in children:
+        yield from _connectors(child)
