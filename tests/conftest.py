@@ -1,0 +1,22 @@
+"""No test reads the developer's pool settings or writes to their default pool."""
+
+import os
+
+import pytest
+
+SETTINGS = ("MOONCAKE_", "MMC_", "YR_", "DS_", "KVPOOL_", "PYTHONHASHSEED")
+TIMEOUTS = ("ASCEND_CONNECT_TIMEOUT", "ASCEND_TRANSFER_TIMEOUT")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(SETTINGS + TIMEOUTS):
+                patch.delenv(name)
+        # Models and vLLM's own caches stay where they are.
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{cache}/huggingface"))
+        patch.setenv("VLLM_CACHE_ROOT", os.environ.get("VLLM_CACHE_ROOT", f"{cache}/vllm"))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -1,0 +1,55 @@
+"""Engines for tests. On a CPU they fork from one process that has already imported vLLM.
+
+A cold `vllm serve` imports vLLM in each of its processes, which is nearly all of its start-up time.
+"""
+
+import functools
+import multiprocessing
+import multiprocessing.forkserver
+import multiprocessing.util
+import os
+from pathlib import Path
+from unittest import mock
+
+from vllm_kvpool.cli import engine
+
+CHECKOUT = Path(__file__).parents[1]
+# One unbound thread each: the models are tiny, and several engines share few cores.
+THREADS = {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+
+
+class Forked:
+    """`python -m ...` in a child of the fork server, with Popen's `pid` and `poll`."""
+
+    def __init__(self, argv, env, log):
+        log.write_bytes(b"")
+        arguments = (argv, {**env, **THREADS}, log, log.parent)
+        self._child = _fork_server().Process(target=_run, args=arguments)
+        self._child.start()
+        self.pid = self._child.pid
+
+    def poll(self):
+        return self._child.exitcode
+
+
+class Engine(engine.Engine):
+    def _launch(self, argv, env):
+        return Forked(argv, env, self.log) if engine.on_cpu() else super()._launch(argv, env)
+
+
+@functools.cache
+def _fork_server():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.preloaded"])
+    env = {**engine.ENV, **engine.CPU_ENV, **THREADS, "PYTHONPATH": str(CHECKOUT)}
+    env["TMPDIR"] = multiprocessing.util.get_temp_dir()  # vLLM leaves its sockets behind
+    with mock.patch.dict(os.environ, env):
+        multiprocessing.forkserver.ensure_running()
+    return context
+
+
+def _run(*arguments):
+    from tests import preloaded
+
+    del os.environ["PYTHONPATH"]
+    preloaded.run(*arguments)

@@ -1,0 +1,62 @@
+"""What the fork server of tests/engines.py holds: vLLM, imported once for all CPU engines.
+
+Nothing of the pool is imported here, so each engine finds and loads the plugin by itself.
+"""
+
+import atexit
+import functools
+import gc
+import importlib
+import multiprocessing
+import os
+import runpy
+import sys
+from pathlib import Path
+
+from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+from vllm.model_executor.models import registry
+from vllm.utils import system_utils
+
+MODULES = [
+    "entrypoints.cli.benchmark.main",
+    "entrypoints.cli.collect_env",
+    "entrypoints.cli.launch",
+    "entrypoints.cli.main",
+    "entrypoints.cli.openai",
+    "entrypoints.cli.run_batch",
+    "entrypoints.cli.serve",
+    "entrypoints.llm",
+    "model_executor.models.llama",
+    "v1.attention.backends.cpu_attn",
+    "v1.engine.core",
+    "v1.executor.multiproc_executor",
+    "v1.worker.cpu_worker",
+]
+
+# vLLM starts a fresh interpreter for the core, for each worker and to inspect the model class.
+system_utils.get_mp_context = lambda: multiprocessing.get_context("fork")
+registry._run_in_subprocess = lambda inspect: inspect()
+# An idle engine spins for a second, on a core that the engine under test needs.
+SpinCondition.__init__ = functools.partialmethod(SpinCondition.__init__, busy_loop_s=0.001)
+
+for module in MODULES:
+    importlib.import_module(f"vllm.{module}")
+gc.freeze()
+atexit.register(os._exit, 0)  # taking vLLM's modules apart is slow and noisy
+
+
+def run(argv, env, log, cwd):
+    """Become `python -m ...`, as if just started with these arguments and this environment."""
+    os.setsid()
+    os.chdir(cwd)
+    with open(log, "ab") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    os.environ.update(env)
+    checkout = str(Path(__file__).parents[1])
+    first = [folder for folder in env.get("PYTHONPATH", "").split(os.pathsep) if folder]
+    sys.path[:] = first + [folder for folder in sys.path if folder not in ("", checkout)]
+    importlib.invalidate_caches()
+    _python, _m, *sys.argv = argv
+    sys.modules.pop(sys.argv[0], None)
+    runpy.run_module(sys.argv[0], run_name="__main__")

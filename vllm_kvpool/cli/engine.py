@@ -1,0 +1,247 @@
+"""Start a `vllm serve` on loopback and talk to it. The demo, tests and benchmarks share this."""
+
+import contextlib
+import importlib.metadata
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from vllm_kvpool.errors import ConfigError
+
+START_TIMEOUT_S = 900
+STOP_TIMEOUT_S = 30
+REQUEST_TIMEOUT_S = 600
+
+ENV = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+# With the engine's own prefix cache off, every cached token in a reply came from the pool.
+FLAGS = [
+    "--enforce-eager",
+    "--max-model-len=8192",
+    "--no-enable-prefix-caching",
+    "--enable-prompt-tokens-details",
+    "--kv-cache-memory-bytes=536870912",
+    "--gpu-memory-utilization=0.1",
+]
+CPU_ENV = {
+    "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",  # or an engine with a connector gets fewer cores
+    "TORCH_COMPILE_DISABLE": "1",  # even an eager engine compiles its sampler on the first request
+}
+# The CPU's fused rotary kernel is wrong for MLA.
+CPU_FLAGS = ["--dtype=float32", '--compilation-config={"custom_ops":["all","-rotary_embedding"]}']
+
+_LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_SAMPLE = re.compile(r"^([\w:]+)(?:\{(.*)\})? (\S+)$", re.MULTILINE)
+
+
+class EngineError(RuntimeError):
+    """An engine did not start, or refused a request."""
+
+
+class Process(Protocol):
+    """The leader of an engine's process group."""
+
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    tokens: list[int]
+    logprobs: list[float]
+    prompt_tokens: int
+    cached_tokens: int
+    ttft_s: float
+
+
+def on_cpu() -> bool:
+    """Whether the installed vLLM is a CPU build."""
+    try:
+        return "cpu" in importlib.metadata.version("vllm")
+    except importlib.metadata.PackageNotFoundError:
+        raise ConfigError(
+            f"vLLM is not installed for {sys.executable}. On an Ascend host, install vllm and "
+            "vllm-ascend. Anywhere else, run `make demo`, which sets up a CPU engine."
+        ) from None
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def connector(role: str = "kv_both", **options: Any) -> dict[str, Any]:
+    """A `--kv-transfer-config` value for the pool."""
+    return {
+        "kv_connector": "AscendStoreConnector",
+        "kv_role": role,
+        "kv_connector_extra_config": options,
+    }
+
+
+class Client:
+    """Requests to an engine, or to a router in front of several."""
+
+    def __init__(self, url: str, model: str) -> None:
+        self.url = url
+        self.model = model
+
+    def get(self, path: str) -> str:
+        with self._open(path, None) as reply:
+            return str(reply.read().decode())
+
+    def post(self, path: str, body: Any = None, headers: Mapping[str, str] | None = None) -> Any:
+        with self._open(path, {} if body is None else body, headers) as reply:
+            text = reply.read().decode()
+            return json.loads(text) if "json" in reply.headers.get_content_type() else text
+
+    def complete(
+        self,
+        prompt: str | Sequence[int] | None,
+        max_tokens: int = 8,
+        *,
+        headers: Mapping[str, str] | None = None,
+        **fields: Any,
+    ) -> Completion:
+        """Stream one greedy completion. `fields` go into the request's body."""
+        body = {
+            "model": self.model,
+            "prompt": prompt,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "logprobs": 0,
+            "return_token_ids": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **fields,
+        }
+        choices, usage, ttft_s = [], None, 0.0
+        start = time.perf_counter()
+        with self._open("/v1/completions", body, headers) as reply:
+            for line in reply:
+                if not line.startswith(b"data: {"):
+                    continue
+                ttft_s = ttft_s or time.perf_counter() - start
+                chunk = json.loads(line.removeprefix(b"data: "))
+                if "error" in chunk:
+                    raise EngineError(f"{self.url} failed a request: {chunk['error']}")
+                choices += chunk["choices"]
+                usage = chunk.get("usage") or usage
+        if usage is None:
+            raise EngineError(f"{self.url} broke off its answer")
+        return Completion(
+            text="".join(choice["text"] for choice in choices),
+            tokens=[token for choice in choices for token in choice.get("token_ids") or ()],
+            logprobs=[p for c in choices if c["logprobs"] for p in c["logprobs"]["token_logprobs"]],
+            prompt_tokens=usage["prompt_tokens"],
+            cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
+            ttft_s=ttft_s,
+        )
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The sum of the samples on /metrics that have this name and these labels."""
+        return sum(
+            float(value)
+            for found, have, value in _SAMPLE.findall(self.get("/metrics"))
+            if found == name and all(f',{k}="{v}"' in f",{have}" for k, v in labels.items())
+        )
+
+    def _open(self, path: str, body: Any, headers: Mapping[str, str] | None = None) -> Any:
+        request = urllib.request.Request(
+            self.url + path,
+            data=None if body is None else json.dumps(body).encode(),
+            headers={"Content-Type": "application/json", **(headers or {})},
+        )
+        try:
+            return _LOOPBACK.open(request, timeout=REQUEST_TIMEOUT_S)
+        except urllib.error.HTTPError as error:
+            with error:
+                detail = error.read().decode(errors="replace")
+            raise EngineError(f"{request.full_url} answered {error.code}: {detail}") from None
+
+
+class Server(Client):
+    """A process group that serves HTTP. It starts at once, so that several can start together."""
+
+    def __init__(
+        self, argv: Sequence[str], url: str, model: str, log: Path, env: Mapping[str, str] | None
+    ) -> None:
+        super().__init__(url, model)
+        self.log = log
+        self.process = self._launch(list(argv), {**os.environ, **(env or {})})
+
+    def wait(self, tick: Callable[[], object] = lambda: None) -> None:
+        """Return once the server answers. Calls `tick` while it waits."""
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError, EngineError):
+                self.get("/health")
+                return
+            tick()
+            time.sleep(0.2)
+        self.stop()
+        tail = "\n".join(self.output().splitlines()[-80:])
+        raise EngineError(f"The server for {self.model} did not start. Its log ends:\n{tail}")
+
+    def output(self) -> str:
+        return self.log.read_text(errors="replace")
+
+    def stop(self) -> None:
+        """Send SIGTERM, as an operator would, then kill whatever that left."""
+        if self.process.poll() is None:
+            os.kill(self.process.pid, signal.SIGTERM)
+        deadline = time.monotonic() + STOP_TIMEOUT_S
+        while self.process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+        self.send(signal.SIGKILL)
+
+    def send(self, signum: int) -> None:
+        """Signal every process of the server."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signum)
+
+    def _launch(self, argv: list[str], env: dict[str, str]) -> Process:
+        with self.log.open("wb") as log:
+            return subprocess.Popen(
+                argv,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+
+class Engine(Server):
+    """`vllm serve`. Later `flags` override the defaults. Call `wait` before the first request."""
+
+    def __init__(
+        self,
+        model: str | Path,
+        *flags: str,
+        log: Path,
+        kv: Mapping[str, Any] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        port = free_port()
+        cpu_flags, cpu_env = (CPU_FLAGS, CPU_ENV) if on_cpu() else ([], {})
+        argv = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+        argv += ["--host=127.0.0.1", f"--port={port}", *FLAGS, *cpu_flags, *flags]
+        if kv is not None:
+            argv.append(f"--kv-transfer-config={json.dumps(kv)}")
+        url = f"http://127.0.0.1:{port}"
+        super().__init__(argv, url, str(model), log, {**ENV, **cpu_env, **(env or {})})
