@@ -1,0 +1,198 @@
+"""The tests that every backend must pass. Needs pytest.
+
+class TestMyStore(BackendContract):
+    @pytest.fixture
+    def backend(self):
+        return MyBackend(Context(options={...}))
+
+The suite connects the backend, registers its buffers and closes it. The store needs room for
+32 MiB. It may hold other objects, which are left alone.
+"""
+
+import mmap
+import random
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from vllm_kvpool.backends.base import Backend, Entry, Outcome, Span, address_of
+
+__all__ = ["BackendContract"]
+
+OK, ABSENT, DAMAGED = Outcome.OK, Outcome.ABSENT, Outcome.DAMAGED
+
+
+class _Store:
+    """A connected backend, with buffers from one arena and values that derive from their keys."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.prefix = f"contract-{uuid.uuid4().hex}:"
+        self.named: set[str] = set()
+        self._free = self.arena = memoryview(mmap.mmap(-1, 32 << 20))
+
+    def keys(self, count: int, stem: str = "") -> list[str]:
+        keys = [f"{self.prefix}{stem}{index}" for index in range(count)]
+        self.named.update(keys)
+        return keys
+
+    def buffer(self, size: int) -> memoryview:
+        buffer, self._free = self._free[:size], self._free[size:]
+        return buffer
+
+    def value(self, key: str, size: int) -> memoryview:
+        buffer = self.buffer(size)
+        buffer[:] = random.Random(key).randbytes(size)
+        return buffer
+
+    def put(self, keys: Sequence[str], size: int = 4096) -> list[memoryview]:
+        values = [self.value(key, size) for key in keys]
+        assert self.backend.put(keys, values, [time.time_ns()] * len(keys)) == [OK] * len(keys)
+        return values
+
+    def check(self, keys: Sequence[str], values: Sequence[memoryview]) -> None:
+        into = [self.buffer(len(value)) for value in values]
+        assert self.backend.get(keys, into) == [OK] * len(keys)
+        assert [bytes(a) == bytes(b) for a, b in zip(into, values, strict=True)] == [True] * len(
+            keys
+        )
+
+
+class BackendContract:
+    """Subclass it with a `backend` fixture that gives a backend that is not yet connected."""
+
+    @pytest.fixture
+    def store(self, backend: Backend) -> Iterator[_Store]:
+        store = _Store(backend)
+        backend.connect()
+        try:
+            backend.register(Span(address_of(store.arena), len(store.arena)))
+            yield store
+            backend.remove(sorted(store.named))
+        finally:
+            backend.close()
+
+    def test_it_describes_itself_in_one_line(self, store: _Store) -> None:
+        assert len(store.backend.describe().splitlines()) == 1
+
+    def test_values_of_any_size_come_back_as_they_were_put(self, store: _Store) -> None:
+        sizes = [1, 1023, 4096, 65537, (4 << 20) + 3]
+        keys = store.keys(len(sizes))
+        values = [store.value(key, size) for key, size in zip(keys, sizes, strict=True)]
+        assert store.backend.put(keys, values, [time.time_ns()] * len(keys)) == [OK] * len(keys)
+        store.check(keys, values)
+
+    def test_a_put_keeps_no_reference_to_its_buffer(self, store: _Store) -> None:
+        keys = store.keys(1)
+        store.put(keys)[0][:] = bytes(4096)
+        store.check(keys, [store.value(keys[0], 4096)])
+
+    def test_a_batch_has_one_outcome_per_key_in_order(self, store: _Store) -> None:
+        keys = store.keys(5)
+        values = store.put([keys[1], keys[4]])
+        into = [store.buffer(4096) for _ in keys]
+        assert store.backend.exists(keys) == [ABSENT, OK, ABSENT, ABSENT, OK]
+        assert store.backend.get(keys, into) == [ABSENT, OK, ABSENT, ABSENT, OK]
+        assert [into[1], into[4]] == values
+
+    def test_a_batch_of_misses_is_no_failure(self, store: _Store) -> None:
+        keys = store.keys(2)
+        assert store.backend.get(keys, [store.buffer(64) for _ in keys]) == [ABSENT, ABSENT]
+
+    def test_an_empty_batch_has_no_outcomes(self, store: _Store) -> None:
+        backend = store.backend
+        assert backend.exists([]) == backend.get([], []) == backend.put([], [], []) == []
+        assert backend.remove([]) == backend.touch([], []) == []
+
+    def test_a_lookup_may_name_very_many_keys(self, store: _Store) -> None:
+        missing = [f"{store.prefix}missing{index}" for index in range(20_000)]
+        keys = store.keys(1)
+        store.put(keys)
+        assert store.backend.exists(missing + keys) == [ABSENT] * len(missing) + [OK]
+
+    def test_every_allowed_key_is_distinct(self, store: _Store) -> None:
+        stems = ["a-b", "a_b", "a:b", "A:b", "x" * (199 - len(store.prefix))]
+        keys = [store.keys(1, stem)[0] for stem in stems]
+        store.check(keys, store.put(keys))
+
+    @pytest.mark.parametrize("size", [4095, 4097])
+    def test_a_value_of_another_size_is_damaged(self, store: _Store, size: int) -> None:
+        keys = store.keys(2)
+        values = store.put(keys)
+        wrong, fence, right = store.buffer(size), store.buffer(64), store.buffer(4096)
+        assert store.backend.get(keys, [wrong, right]) == [DAMAGED, OK]
+        assert (fence, right) == (bytes(64), values[1])
+
+    def test_a_second_put_leaves_one_whole_value(self, store: _Store) -> None:
+        keys = store.keys(1)
+        old, new, into = store.put(keys)[0], store.value("new", 4096), store.buffer(4096)
+        assert store.backend.put(keys, [new], [time.time_ns()]) == [OK]
+        assert store.backend.get(keys, [into]) == [OK]
+        assert into in (old, new)
+
+    def test_remove_takes_only_its_keys_and_accepts_absent_ones(self, store: _Store) -> None:
+        keys = store.keys(3)
+        store.put(keys[:2])
+        assert store.backend.remove(keys[1:]) == [OK, OK]
+        assert store.backend.exists(keys) == [OK, ABSENT, ABSENT]
+
+    def test_a_value_that_was_just_read_can_be_removed_and_repaired(self, store: _Store) -> None:
+        keys = store.keys(1)
+        store.check(keys, store.put(keys))
+        assert store.backend.remove(keys) == [OK]
+        store.check(keys, store.put(keys, size=5000))
+
+    def test_touch_changes_no_value_and_creates_none(self, store: _Store) -> None:
+        keys = store.keys(2)
+        values = store.put(keys[:1])
+        present, absent = store.backend.touch(keys, [time.time_ns()] * 2)
+        assert present is OK and absent in (OK, ABSENT)
+        assert store.backend.exists(keys) == [OK, ABSENT]
+        store.check(keys[:1], values)
+
+    def test_threads_see_whole_values_or_none(self, store: _Store) -> None:
+        backend, keys, size = store.backend, store.keys(24), 128 << 10
+        values = [store.value(key, size) for key in keys]
+
+        def work(thread: int, into: memoryview) -> None:
+            for index, key in enumerate(keys):
+                if index % 4 in (thread, (thread + 1) % 4):  # two writers for each key
+                    assert backend.put([key], [values[index]], [time.time_ns()]) == [OK]
+                assert backend.exists([key]) in ([OK], [ABSENT])
+                outcomes = backend.get([key], [into])
+                whole = bytes(into) == bytes(values[index])
+                assert outcomes == [ABSENT] or (outcomes == [OK] and whole)
+
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(work, range(4), [store.buffer(size) for _ in range(4)]))
+        store.check(keys, values)
+
+    def test_entries_lists_a_prefix_or_is_not_implemented(self, store: _Store) -> None:
+        keys = store.keys(3, "a:")
+        store.put(keys + store.keys(2, "b:a:"), size=100)
+        try:
+            entries = sorted(store.backend.entries(store.prefix + "a:"))
+        except NotImplementedError:
+            return
+        assert entries == [Entry(key, 100) for key in keys]
+
+    def test_clear_removes_a_prefix_or_is_not_implemented(self, store: _Store) -> None:
+        cleared, kept = store.keys(3, "a:"), store.keys(1, store.prefix + "a:")
+        store.check(cleared + kept, store.put(cleared + kept))
+        try:
+            assert store.backend.clear(store.prefix + "a:") == 3
+            expected = ABSENT
+        except NotImplementedError:
+            expected = OK
+        assert store.backend.exists(cleared + kept) == [expected] * 3 + [OK]
+
+    def test_usage_counts_what_was_put_or_is_not_implemented(self, store: _Store) -> None:
+        store.put(store.keys(4), size=1 << 20)
+        try:
+            usage = store.backend.usage()
+        except NotImplementedError:
+            return
+        assert 4 << 20 <= usage.used_bytes <= usage.capacity_bytes

@@ -1,0 +1,141 @@
+"""Where the `file` backend keeps things. Engines of every release share this layout.
+
+ROOT/kvpool-v1/<bucket>/<key>.safetensors   an object; its mtime is its last use
+ROOT/kvpool-v1/tmp/<host>-<pid>-<random>    an object that is being written
+ROOT/kvpool-v1/ledger                       see file_eviction.py
+"""
+
+import errno
+import os
+import re
+import socket
+import stat
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+
+BUCKETS = 256
+GONE = (errno.ENOENT, errno.ESTALE)  # NFS gives the second for a file that another host deleted
+_OBJECT = re.compile(r"([A-Za-z0-9_:-]+)\.safetensors")
+_TEMPORARY = re.compile(r"([0-9a-f]{8})-([0-9]{1,9})-[0-9a-f]{16}")
+_ORPHAN_AGE_S = 600
+
+
+def bucket_of(key: str) -> int:
+    return zlib.crc32(key.encode()) % BUCKETS
+
+
+class Folder:
+    """Whatever it creates is open to the same users as the root, whatever the umask."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.top = os.path.join(root, "kvpool-v1")
+        self.tmp = os.path.join(self.top, "tmp")
+        self.ledger = os.path.join(self.top, "ledger")
+        self._buckets = [f"{self.top}/{bucket:02x}/" for bucket in range(BUCKETS)]
+        self._host = _host_tag()
+
+    def path(self, key: str) -> str:
+        return f"{self._buckets[bucket_of(key)]}{key}.safetensors"
+
+    def temporary(self) -> str:
+        return f"{self.tmp}/{self._host}-{os.getpid()}-{os.urandom(8).hex()}"
+
+    def make(self, *folders: str) -> None:
+        """Create the root, the top folder and `folders`, where they are missing."""
+        os.makedirs(self.root, 0o700, exist_ok=True)
+        root = os.stat(self.root)
+        for folder in (self.top, *folders):
+            with suppress(FileExistsError):
+                os.mkdir(folder, 0o700)
+                with suppress(OSError):
+                    os.chown(folder, -1, root.st_gid)
+                with suppress(OSError):  # never sticky: users evict each other's objects
+                    os.chmod(folder, root.st_mode & 0o777 | 0o700 | stat.S_ISGID)
+
+    def create(self, path: str) -> int:
+        """Open a new file."""
+        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+        try:
+            fd = os.open(path, flags, 0o600)
+        except FileNotFoundError:
+            self.make(self.tmp)
+            fd = os.open(path, flags, 0o600)
+        with suppress(OSError):  # some filesystems have no modes
+            if shared := os.stat(self.root).st_mode & 0o066:
+                os.fchmod(fd, 0o600 | shared)
+        return fd
+
+    def publish(self, temporary: str, key: str) -> None:
+        path = self.path(key)
+        try:
+            os.rename(temporary, path)
+        except FileNotFoundError:
+            if os.path.exists(temporary):
+                self.make(os.path.dirname(path))
+                os.rename(temporary, path)
+            elif not os.path.exists(path):  # NFS can resend a rename that has succeeded
+                raise
+
+    def find(self, key: str) -> os.stat_result | None:
+        try:
+            return os.lstat(self.path(key))
+        except OSError as error:
+            if error.errno not in GONE:
+                raise
+        return None
+
+    def touch(self, key: str, used_ns: int) -> None:
+        path = self.path(key)
+        with suppress(OSError):  # only advice: the object may be gone, or the folder read-only
+            if os.stat(path).st_mtime_ns < used_ns:
+                try:
+                    os.utime(path, ns=(used_ns, used_ns))
+                except PermissionError:
+                    os.utime(path)  # on another user's file, only "now" is allowed
+
+    def scan(self, bucket: int, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
+        """The pool's own files in one bucket, by key."""
+        for name in _names(self._buckets[bucket]):
+            match = _OBJECT.fullmatch(name)
+            if match and (key := match[1]).startswith(prefix) and bucket_of(key) == bucket:
+                found = self.find(key)
+                if found and stat.S_ISREG(found.st_mode):
+                    yield key, found
+
+    def sweep(self) -> None:
+        """Remove what killed writers left: at once if they ran here, else once it is old."""
+        for name in _names(self.tmp):
+            if match := _TEMPORARY.fullmatch(name):
+                path = os.path.join(self.tmp, name)
+                with suppress(OSError):
+                    dead = match[1] == self._host and not _is_running(int(match[2]))
+                    if dead or time.time() - os.lstat(path).st_ctime > _ORPHAN_AGE_S:
+                        os.unlink(path)
+
+
+def _names(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError as error:
+        if error.errno not in GONE:
+            raise
+    return []
+
+
+def _host_tag() -> str:
+    """Equal for processes that see the same process ids."""
+    name = socket.gethostname()
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        name += boot.read() + os.readlink("/proc/self/ns/pid")
+    return f"{zlib.crc32(os.fsencode(name)):08x}"
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return error.errno != errno.ESRCH
+    return True
