@@ -1,0 +1,244 @@
+"""Real stores on loopback, for tests and benchmarks. Each is a context manager.
+
+with MooncakeMaster(folder) as master, MooncakePeer(master, "1GB"):
+    env = master.env(global_segment_size=0)  # for an engine that lends no memory
+"""
+
+import importlib.util
+import itertools
+import json
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+START_TIMEOUT_S = 90
+PARENT = ThreadPoolExecutor(1)  # a server dies with the thread that started it; this one lasts
+
+
+def free_port():
+    """Below the kernel's ephemeral range, so that no client takes it while a server restarts."""
+    while True:
+        port = random.SystemRandom().randrange(20000, 32000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        return port
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def package_folder(name):
+    return Path(importlib.util.find_spec(name).submodule_search_locations[0])
+
+
+class Server:
+    """One process, which never outlives this one. `with` starts and kills it."""
+
+    _numbers = itertools.count()
+
+    def __init__(self, folder):
+        self.folder = Path(folder) / f"{type(self).__name__}-{next(self._numbers)}"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.log = self.folder / "log"
+        self.process = None
+
+    def command(self):
+        raise NotImplementedError
+
+    def environment(self):
+        return {}
+
+    def ready(self):
+        raise NotImplementedError
+
+    def start(self):
+        with self.log.open("wb") as log:
+            self.process = PARENT.submit(
+                subprocess.Popen,
+                ["setpriv", "--pdeathsig=KILL", *map(str, self.command())],
+                cwd=self.folder,
+                env=os.environ | self.environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            ).result()
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while not self.ready():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.kill()
+                raise RuntimeError(f"{self.folder.name} did not start:\n{self.log.read_text()}")
+            time.sleep(0.02)
+        return self
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+            self.process = None
+
+    def restart(self):
+        """On the same port, and empty."""
+        self.kill()
+        self.start()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+class MooncakeMaster(Server):
+    """Keywords become flags, such as `client_ttl=2` or `default_kv_lease_ttl=500`."""
+
+    def __init__(self, folder, host="127.0.0.1", **flags):
+        super().__init__(folder)
+        self.host, self.port, self.metrics_port = host, free_port(), free_port()
+        self.address = f"{host}:{self.port}"
+        self.flags = flags
+
+    def command(self):
+        flags = {
+            "rpc_address": self.host,
+            "rpc_port": self.port,
+            "metrics_host": "127.0.0.1",
+            "metrics_port": self.metrics_port,
+        } | self.flags
+        program = package_folder("mooncake") / "mooncake_master"
+        return [program, *(f"--{name}={value}" for name, value in flags.items())]
+
+    def ready(self):
+        with socket.socket() as probe:
+            return probe.connect_ex((self.host, self.port)) == 0 and listening(self.metrics_port)
+
+    def write_config(self, **settings):
+        """Write a new mooncake.json for this master and return its path."""
+        path = self.folder / f"mooncake-{next(self._numbers)}.json"
+        defaults = {
+            "metadata_server": "P2PHANDSHAKE",
+            "protocol": "tcp",
+            "device_name": "",
+            "master_server_address": self.address,
+            "global_segment_size": "256MB",
+            "local_buffer_size": "16MB",
+        }
+        path.write_text(json.dumps(defaults | settings, indent=2))
+        return path
+
+    def env(self, **settings):
+        """What an engine needs in its environment. Keywords go into its mooncake.json."""
+        return {
+            "MOONCAKE_CONFIG_PATH": str(self.write_config(**settings)),
+            "MC_TCP_BIND_ADDRESS": self.host,
+            "VLLM_HOST_IP": self.host,
+        }
+
+    def keys(self):
+        return self._page("get_all_keys").split()
+
+    def metric(self, name):
+        """Such as master_key_count, master_allocated_bytes or master_total_capacity_bytes."""
+        lines = self._page("metrics").splitlines()
+        return next(float(line.split()[1]) for line in lines if line.startswith(name + " "))
+
+    def _page(self, name):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://127.0.0.1:{self.metrics_port}/{name}", timeout=30) as page:
+            return page.read().decode()
+
+
+class MooncakePeer(Server):
+    """Another process that lends a segment, with Mooncake's own client and default settings."""
+
+    SCRIPT = """
+import signal, sys
+from mooncake.store import MooncakeDistributedStore
+host, master, size = sys.argv[1:]
+store = MooncakeDistributedStore()
+assert store.setup(host, "P2PHANDSHAKE", int(size), 0, "tcp", "", master) == 0
+print("segment mounted", flush=True)
+signal.pause()
+"""
+
+    def __init__(self, master, size="256MB", env=None):
+        super().__init__(master.folder)
+        self.master, self.extra_env = master, env or {}
+        self.size = (
+            size if isinstance(size, int) else int(size[:-2]) << {"M": 20, "G": 30}[size[-2]]
+        )
+
+    def command(self):
+        return [sys.executable, "-c", self.SCRIPT, self.master.host, self.master.address, self.size]
+
+    def environment(self):
+        return {"MC_TCP_BIND_ADDRESS": self.master.host} | self.extra_env
+
+    def ready(self):
+        return b"segment mounted" in self.log.read_bytes()
+
+
+class YuanrongWorker(Server):
+    def __init__(self, folder, size_mb=256):
+        super().__init__(folder)
+        self.port, self.metastore_port, self.size_mb = free_port(), free_port(), size_mb
+        self.address = f"127.0.0.1:{self.port}"
+        self.package = package_folder("yr") / "datasystem"
+
+    def command(self):
+        return [
+            self.package / "datasystem_worker",
+            f"--worker_address={self.address}",
+            "--start_metastore_service=true",
+            f"--metastore_address=127.0.0.1:{self.metastore_port}",
+            f"--shared_memory_size_mb={self.size_mb}",
+            "--ready_check_path=./datasystem/probe/ready",
+        ]
+
+    def environment(self):
+        return {"LD_LIBRARY_PATH": str(self.package / "lib")}
+
+    def start(self):
+        shutil.rmtree(self.folder / "datasystem", ignore_errors=True)
+        return super().start()
+
+    def ready(self):
+        return (self.folder / "datasystem/probe/ready").exists()
+
+    def env(self):
+        return {
+            "DS_WORKER_ADDR": self.address,
+            "DATASYSTEM_CLIENT_LOG_DIR": str(self.folder / "clients"),
+        }
+
+
+class RedisServer(Server):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+
+    def command(self):
+        return ["redis-server", "--bind", "127.0.0.1", "--port", self.port, "--save", ""]
+
+    def ready(self):
+        return listening(self.port)

@@ -1,0 +1,90 @@
+"""The stores' own settings, read so that each mistake names its line or its variable."""
+
+import difflib
+import json
+import logging
+import os
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from vllm_kvpool.errors import ConfigError
+
+logger = logging.getLogger("vllm.kvpool")
+
+T = TypeVar("T")
+_KINDS = {bool: "true or false", int: "a whole number", str: "text in quotes"}
+
+
+class JsonFile:
+    """The JSON object in the file that an environment variable names."""
+
+    def __init__(self, variable: str, known: Collection[str]) -> None:
+        self.path = os.environ.get(variable, "")
+        if not self.path:
+            raise ConfigError(f"{variable} is not set. Set it to the store's JSON settings file.")
+        try:
+            data = Path(self.path).expanduser().read_bytes()
+        except OSError as error:
+            raise ConfigError(
+                f"{variable}={self.path!r} cannot be read: {error.strerror}. Name a readable file."
+            ) from None
+        self._text = data.decode(json.detect_encoding(data), "surrogateescape")
+        self._text = re.sub(r"\r\n?", "\n", self._text)
+        try:
+            self._values = json.loads(self._text)
+        except json.JSONDecodeError as error:
+            raise ConfigError(
+                f"{self.path}, line {error.lineno}, column {error.colno}: {error.msg}. Write plain "
+                "JSON: double quotes, no comments, and a comma between entries only."
+            ) from None
+        if not isinstance(self._values, dict):
+            raise ConfigError(f'{self.path}, line 1: write one JSON object, {{"key": value}}.')
+        for key in self._values:
+            if key not in known:
+                near = difflib.get_close_matches(key.lower(), known, n=1)
+                hint = f" Did you mean {near[0]}?" if near else ""
+                logger.warning("%s is unknown and has no effect.%s", self.where(key), hint)
+
+    def where(self, key: str) -> str:
+        found = list(re.finditer(rf'"{re.escape(key)}"\s*:', self._text))
+        if not found:
+            return f"{self.path}: {key}"
+        line = self._text.count("\n", 0, found[-1].start()) + 1
+        return f"{self.path}, line {line}: {key}"
+
+    def raw(self, key: str, default: Any = None) -> Any:
+        value = self._values.get(key)
+        return default if value is None else value
+
+    def get(self, key: str, default: T) -> T:
+        """The value, of the type of `default`."""
+        value = self.raw(key, default)
+        try:
+            value = value.strip() if isinstance(value, str) else value
+            return msgspec.convert(value, type(default), strict=False)
+        except msgspec.ValidationError:
+            raise ConfigError(
+                f"{self.where(key)} is {value!r}. Write {_KINDS[type(default)]}."
+            ) from None
+
+
+def host_and_port(name: str, address: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):(\d{1,5})", address, re.ASCII)
+    if not match or not 0 < int(match[3]) < 65536:
+        found = f"is {address!r}" if address else "is missing"
+        raise ConfigError(f'{name} {found}. Write host:port, such as "10.0.0.1:50051".')
+    return match[1] or match[2], int(match[3])
+
+
+def qos_priority(options: Mapping[str, Any]) -> int | None:
+    return checked_qos("qos_priority", options.get("qos_priority"))
+
+
+def checked_qos(name: str, value: Any) -> int | None:
+    if value is not None and (type(value) is not int or not 0 <= value <= 7):
+        raise ConfigError(f"{name} is {value!r}. Use a whole number from 0 to 7.")
+    return value
