@@ -1,7 +1,7 @@
 """Small seeded models whose output depends on all of their KV.
 
 `model("gqa")` returns a checkpoint folder. It is built once, under build/, with no download.
-Token `n` is spelled `tn`, so that a prompt can be sent as ids or as text.
+A token is spelled as its number, so that a prompt can be sent as ids or as text.
 """
 
 import hashlib
@@ -42,7 +42,7 @@ def adapter(seed):
 
 
 def spell(tokens):
-    return " ".join(f"t{token}" for token in tokens)
+    return " ".join(map(str, tokens))
 
 
 def _built(name, save):
@@ -127,7 +127,7 @@ def _tokenizer():
     import tokenizers
     import transformers as hf
 
-    words = ["<unk>", "<s>", "</s>", *IMAGE_TOKENS, *(f"t{n}" for n in range(FIRST_WORD, VOCAB))]
+    words = ["<unk>", "<s>", "</s>", *IMAGE_TOKENS, *map(str, range(FIRST_WORD, VOCAB))]
     vocab = {word: n for n, word in enumerate(words)}
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, unk_token="<unk>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()

@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import json
 import os
+import random
 import re
 import signal
 import socket
@@ -15,7 +16,7 @@ import urllib.request
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from vllm_kvpool.errors import ConfigError
 
@@ -42,9 +43,10 @@ CPU_FLAGS = ["--dtype=float32", '--compilation-config={"custom_ops":["all","-rot
 
 _LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _SAMPLE = re.compile(r"^([\w:]+)(?:\{(.*)\})? (\S+)$", re.MULTILINE)
+_Server = TypeVar("_Server", bound="Server")
 
 
-class EngineError(RuntimeError):
+class EngineError(OSError):
     """An engine did not start, or refused a request."""
 
 
@@ -78,9 +80,11 @@ def on_cpu() -> bool:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """Below the kernel's own range, so that no connection takes it while a server starts."""
+    while True:
+        port = random.SystemRandom().randrange(20000, 32000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def connector(role: str = "kv_both", **options: Any) -> dict[str, Any]:
@@ -177,6 +181,8 @@ class Client:
 class Server(Client):
     """A process group that serves HTTP. It starts at once, so that several can start together."""
 
+    health_path = "/health"
+
     def __init__(
         self, argv: Sequence[str], url: str, model: str, log: Path, env: Mapping[str, str] | None
     ) -> None:
@@ -184,21 +190,29 @@ class Server(Client):
         self.log = log
         self.process = self._launch(list(argv), {**os.environ, **(env or {})})
 
+    def __enter__(self: _Server) -> _Server:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
     def wait(self, tick: Callable[[], object] = lambda: None) -> None:
         """Return once the server answers. Calls `tick` while it waits."""
         deadline = time.monotonic() + START_TIMEOUT_S
         while self.process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError, EngineError):
-                self.get("/health")
+            with contextlib.suppress(OSError):
+                self.get(self.health_path)
                 return
             tick()
             time.sleep(0.2)
         self.stop()
-        tail = "\n".join(self.output().splitlines()[-80:])
-        raise EngineError(f"The server for {self.model} did not start. Its log ends:\n{tail}")
+        raise EngineError(f"{self.url} ({self.model}) did not start. Its log ends:\n{self.tail()}")
 
     def output(self) -> str:
         return self.log.read_text(errors="replace")
+
+    def tail(self) -> str:
+        return "\n".join(self.output().splitlines()[-80:])
 
     def stop(self) -> None:
         """Send SIGTERM, as an operator would, then kill whatever that left."""
@@ -245,3 +259,15 @@ class Engine(Server):
             argv.append(f"--kv-transfer-config={json.dumps(kv)}")
         url = f"http://127.0.0.1:{port}"
         super().__init__(argv, url, str(model), log, {**ENV, **cpu_env, **(env or {})})
+
+
+class Router(Server):
+    """The stock `vllm-router` in front of one prefiller and one decoder, which must be up."""
+
+    def __init__(self, prefill: Client, decode: Client, *, log: Path) -> None:
+        port = free_port()
+        argv = [sys.executable, "-m", "vllm_router.launch_router", "--vllm-pd-disaggregation"]
+        argv += ["--prefill", prefill.url, "--decode", decode.url]
+        argv += ["--host=127.0.0.1", f"--port={port}", "--worker-startup-check-interval=1"]
+        argv += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
+        super().__init__(argv, f"http://127.0.0.1:{port}", decode.model, log, None)

@@ -1,0 +1,46 @@
+# Each of demo, test, bench and soak first sets up what it needs in .venv. See docs/development.md.
+
+PYTHON ?= python3
+ARGS ?=
+IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
+export PYTHON VLLM_WHEEL
+
+.PHONY: demo test bench soak test-npu check lint check-engines check-rest
+
+demo:
+	scripts/setup.sh engine
+	$(IN_VENV) kvpool demo $(ARGS)
+
+test:
+	KVPOOL_WERROR=1 scripts/setup.sh engine tests
+	$(MAKE) check
+
+bench:
+	scripts/setup.sh engine bench
+	$(IN_VENV) python -m benchmarks $(ARGS)
+
+soak:
+	scripts/setup.sh engine tests
+	$(IN_VENV) python -m tests.sim.soak
+	$(IN_VENV) python -m tests.chaos
+
+# The end-to-end tests, on the vLLM that this host's Python already has.
+test-npu:
+	scripts/setup.sh host
+	$(PYTHON) -m pytest tests/e2e $(ARGS)
+
+# `make test` with no set-up. The two halves of the tests share nothing, so they run side by side.
+check: lint
+	$(MAKE) --jobs=2 --keep-going --output-sync=target check-engines check-rest
+
+lint:
+	$(IN_VENV) ruff check
+	$(IN_VENV) ruff format --check
+	$(IN_VENV) mypy
+	$(IN_VENV) lint-imports
+
+check-engines:
+	$(IN_VENV) pytest --durations=10 tests/e2e
+
+check-rest:
+	$(IN_VENV) pytest --durations=10 --ignore=tests/e2e
