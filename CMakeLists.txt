@@ -18,8 +18,20 @@ function(kvpool_module name)
     -Wall -Wextra -Wshadow $<$<BOOL:${KVPOOL_WERROR}>:-Werror>)
 endfunction()
 
-# No -march: each kernel names the instructions it needs, and is chosen at run time.
+# Only a kernel's own file is compiled for the instructions that it needs, and kernel.cpp chooses
+# among the kernels at run time.
+function(kvpool_kernel source)
+  target_sources(_copy PRIVATE ${source})
+  set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
 kvpool_module(_copy csrc/copy_module.cpp csrc/cut.cpp csrc/kernel.cpp)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  kvpool_kernel(csrc/kernel_avx512.cpp -mavx512f -mvpclmulqdq -mpclmul)
+  kvpool_kernel(csrc/kernel_pclmul.cpp -msse4.2 -mpclmul)
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  kvpool_kernel(csrc/kernel_pmull.cpp -march=armv8-a+crc+crypto)
+endif()
 
 if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/csrc/acl_module.cpp")
   file(GLOB acl_sources CONFIGURE_DEPENDS csrc/acl*.cpp)

@@ -7,7 +7,6 @@
 #include <atomic>
 #include <cstring>
 #include <deque>
-#include <limits>
 #include <string>
 
 #include "cut.h"
@@ -38,16 +37,25 @@ class View {
 
   uint8_t* data() const { return static_cast<uint8_t*>(view_.buf); }
   size_t size() const { return view_.len; }
+  // The size of each item if this is a plain array of native integers, and otherwise 0.
+  size_t integer_width() const {
+    const bool integers = view_.format && std::strchr("iIlLqQ", view_.format[0]);
+    return integers && view_.ndim == 1 && PyBuffer_IsContiguous(&view_, 'C') ? view_.itemsize : 0;
+  }
 
  private:
   Py_buffer view_;
 };
 
+nb::object owned(PyObject* result) {
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
+
 // nanobind would report a number that is out of range as a TypeError that names nothing.
 template <class T = size_t>
 T number(const char* name, nb::handle value) {
-  const nb::object index = nb::steal(PyNumber_Index(value.ptr()));
-  if (!index.is_valid()) throw nb::python_error();
+  const nb::object index = owned(PyNumber_Index(value.ptr()));
   T result;
   if (nb::try_cast(index, result)) return result;
   throw std::invalid_argument(std::string(name) + " " + nb::str(index).c_str() +
@@ -110,11 +118,66 @@ uint32_t checksum(nb::handle data, nb::handle seed) {
   return ~chosen.load()->checksum(crc, view.data(), view.size());
 }
 
+// Narrows a buffer of `T`, which need not be aligned.
+template <class T>
+void narrow(const uint8_t* from, char* to, size_t count) {
+  for (size_t i = 0; i < count; ++i) std::memcpy(to + 4 * i, from + sizeof(T) * i, 4);
+}
+
+uint32_t low_bits(PyObject* integer) {
+  // A call for each token would take most of the time, so small integers are read in place.
+#if PY_VERSION_HEX >= 0x030C0000
+  const auto* value = reinterpret_cast<PyLongObject*>(integer);
+  if (PyUnstable_Long_IsCompact(value)) return PyUnstable_Long_CompactValue(value);
+#else
+  if (Py_SIZE(integer) == 1) return reinterpret_cast<PyLongObject*>(integer)->ob_digit[0];
+#endif
+  return PyLong_AsUnsignedLongMask(integer);
+}
+
 nb::bytes pack_tokens(nb::handle tokens) {
-  std::vector<uint32_t> out;
-  for (nb::handle token : tokens) out.push_back(PyLong_AsUnsignedLongMask(token.ptr()));
-  if (PyErr_Occurred()) throw nb::python_error();
-  return nb::bytes(out.data(), out.size() * 4);
+  const auto allocate = [](size_t count) { return nb::bytes(nullptr, 4 * count); };
+  if (PyObject_CheckBuffer(tokens.ptr())) {
+    const View view(tokens, PyBUF_RECORDS_RO);
+    if (const size_t width = view.integer_width(); width == 4 || width == 8) {
+      const size_t count = view.size() / width;
+      nb::bytes packed = allocate(count);
+      (width == 4 ? narrow<uint32_t> : narrow<uint64_t>)(view.data(),
+                                                         PyBytes_AS_STRING(packed.ptr()), count);
+      return packed;
+    }
+  }
+  const nb::object items = owned(PySequence_Fast(tokens.ptr(), "tokens must be a sequence"));
+  const Py_ssize_t count = PySequence_Fast_GET_SIZE(items.ptr());
+  PyObject* const* item = PySequence_Fast_ITEMS(items.ptr());
+  nb::bytes packed = allocate(count);
+  char* to = PyBytes_AS_STRING(packed.ptr());
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    if (!PyLong_Check(item[i])) {
+      // Converting it runs Python code, which may change the list. So convert a snapshot.
+      nb::list integers;
+      for (nb::handle token : nb::tuple(items)) integers.append(owned(PyNumber_Index(token.ptr())));
+      return pack_tokens(integers);
+    }
+    const uint32_t bits = low_bits(item[i]);
+    std::memcpy(to + 4 * i, &bits, 4);
+  }
+  return packed;
+}
+
+std::vector<std::string> kernel_names() {
+  std::vector<std::string> names;
+  for (const Kernel* kernel : kernels()) names.push_back(kernel->name);
+  return names;
+}
+
+void use_kernel(const std::string& name) {
+  for (const Kernel* kernel : kernels()) {
+    if (kernel->name != name) continue;
+    chosen = kernel;
+    return;
+  }
+  throw std::invalid_argument("this CPU has no kernel named " + name);
 }
 
 }  // namespace
@@ -122,7 +185,7 @@ nb::bytes pack_tokens(nb::handle tokens) {
 
 NB_MODULE(_copy, m) {
   using namespace kvpool;
-  chosen = &kernels().front();
+  chosen = kernels().front();
   nb::set_leak_warnings(false);  // Daemon threads may still hold a Cut at exit.
 
   nb::class_<Region>(m, "Region")
@@ -151,4 +214,6 @@ NB_MODULE(_copy, m) {
   m.def("checksum", checksum, "data"_a, "seed"_a = 0);
   m.def("pack_tokens", pack_tokens, "tokens"_a);
   m.def("kernel", [] { return chosen.load()->name; });
+  m.def("_kernels", kernel_names);
+  m.def("_use_kernel", use_kernel, "name"_a);
 }

@@ -11,6 +11,10 @@ namespace {
 
 using std::to_string;
 
+// The objects of a block take turns of this size. Where they interleave in memory, as KV heads do,
+// each page is then used up while it is at hand, instead of being visited once for each object.
+constexpr size_t kTurnBytes = 8192;
+
 [[noreturn]] void refuse(const std::string& why) { throw std::invalid_argument(why); }
 
 size_t add(size_t a, size_t b) {
@@ -37,29 +41,89 @@ void append(std::vector<Piece>& pieces, const Piece& piece) {
   pieces.push_back(piece);
 }
 
-// Calls `visit(address)` at each position along the axes from `inner` outwards, in order.
-template <class Visit>
-void walk(const Piece& piece, size_t block, size_t inner, Visit visit) {
-  std::array<size_t, kMaxAxes> index{};
-  uintptr_t address = piece.address + block * piece.block_stride;
-  for (;;) {
-    visit(address);
-    size_t axis = inner;
-    for (; axis < piece.depth && ++index[axis] == piece.axes[axis].count; ++axis) {
-      address -= (index[axis] - 1) * piece.axes[axis].stride;
-      index[axis] = 0;
+// `count` runs of `size` bytes, `stride` apart. A count of 0 marks the end.
+struct Stretch {
+  uintptr_t address;
+  size_t size, count, stride;
+};
+
+// Walks the pieces of one block in order.
+class Cursor {
+ public:
+  Cursor(const std::vector<Piece>& pieces, size_t block)
+      : piece_(pieces.data()), end_(piece_ + pieces.size()), block_(block) {}
+
+  // The next bytes, at most `limit` of them.
+  Stretch next(size_t limit) {
+    if (piece_ == end_) return {};
+    const Piece& piece = *piece_;
+    const Axis rows = piece.depth ? piece.axes[0] : Axis{1, 0};
+    Stretch found{piece.address + block_ * piece.block_stride + done_, piece.run, 1, rows.stride};
+    for (size_t i = 0; i < piece.depth; ++i) found.address += index_[i] * piece.axes[i].stride;
+    if (piece.run > limit) {
+      found.size = std::min(limit, piece.run - done_);
+      if ((done_ += found.size) < piece.run) return found;
+      done_ = 0;
+    } else {
+      found.count = std::min(limit / piece.run, rows.count - index_[0]);
     }
-    if (axis >= piece.depth) return;
-    address += piece.axes[axis].stride;
+    size_t axis = 0;
+    for (size_t step = found.count; axis < piece.depth; ++axis, step = 1) {
+      if ((index_[axis] += step) < piece.axes[axis].count) break;
+      index_[axis] = 0;
+    }
+    if (axis == piece.depth) ++piece_;
+    return found;
+  }
+
+ private:
+  const Piece *piece_, *end_;
+  size_t block_;
+  size_t done_ = 0;  // Bytes of the current run.
+  std::array<size_t, kMaxAxes> index_{};
+};
+
+template <class Visit>
+void each_run(const std::vector<Piece>& pieces, size_t block, Visit visit) {
+  Cursor cursor(pieces, block);
+  for (Stretch runs; (runs = cursor.next(SIZE_MAX)).count;) {
+    for (size_t i = 0; i < runs.count; ++i) visit(runs.address + i * runs.stride, runs.size);
   }
 }
 
 void clear(const std::vector<Piece>& pieces, size_t block) {
-  for (const Piece& piece : pieces) {
-    walk(piece, block, 0,
-         [&](uintptr_t address) { std::memset(reinterpret_cast<void*>(address), 0, piece.run); });
-  }
+  each_run(pieces, block, [](uintptr_t address, size_t size) {
+    std::memset(reinterpret_cast<void*>(address), 0, size);
+  });
 }
+
+// One object on its way between a block and its buffer.
+class Mover {
+ public:
+  Mover(const std::vector<Piece>& pieces, size_t block, Buffer& buffer)
+      : cursor_(pieces, block), next_(cursor_.next(kTurnBytes)), buffer_(buffer) {}
+
+  // Moves one stretch and prefetches the one after it. False once there is none.
+  bool turn(const Kernel& kernel, Direction direction) {
+    const Stretch now = next_;
+    if (now.count == 0) return false;
+    next_ = cursor_.next(kTurnBytes);
+    uint8_t *kv = reinterpret_cast<uint8_t*>(now.address), *packed = buffer_.data + done_;
+    done_ += now.size * now.count;
+    const uintptr_t ahead = next_.count ? next_.address - now.address : 0;
+    const Rows rows = direction == Direction::kGather
+                          ? Rows{packed, kv, now.size, now.count, now.size, now.stride, ahead}
+                          : Rows{kv, packed, now.size, now.count, now.stride, now.size, kTurnBytes};
+    buffer_.checksum = ~kernel.copy(~buffer_.checksum, rows);
+    return true;
+  }
+
+ private:
+  Cursor cursor_;
+  Stretch next_;
+  Buffer& buffer_;
+  size_t done_ = 0;
+};
 
 }  // namespace
 
@@ -188,15 +252,13 @@ std::vector<Cut::Runs> Cut::runs(size_t block, size_t tokens) const {
   const Plan tail = tokens < block_tokens_ ? plan(tokens) : Plan();
   for (const Object& object : tokens < block_tokens_ ? tail : whole_) {
     Runs& found = result.emplace_back();
-    for (const Piece& piece : object.pieces) {
-      walk(piece, block, 0, [&](uintptr_t address) {
-        if (!found.empty() && found.back().first + found.back().second == address) {
-          found.back().second += piece.run;
-        } else {
-          found.emplace_back(address, piece.run);
-        }
-      });
-    }
+    each_run(object.pieces, block, [&](uintptr_t address, size_t size) {
+      if (!found.empty() && found.back().first + found.back().second == address) {
+        found.back().second += size;
+      } else {
+        found.emplace_back(address, size);
+      }
+    });
   }
   return result;
 }
@@ -224,26 +286,21 @@ void Cut::copy(const Kernel& kernel, Direction direction, const std::vector<size
       }
     }
   }
+
+  std::vector<Mover> movers;
   for (size_t i = 0; i < blocks.size(); ++i) {
+    movers.clear();
     for (size_t j = 0; j < width; ++j) {
       Buffer& buffer = buffers[i * width + j];
       if (buffer.skip) continue;
-      uint32_t crc = ~buffer.checksum;
-      uint8_t* packed = buffer.data;
-      for (const Piece& piece : (*plans[i])[j].pieces) {
-        const Axis rows = piece.depth ? piece.axes[0] : Axis{1, 0};
-        walk(piece, blocks[i], 1, [&](uintptr_t address) {
-          auto* kv = reinterpret_cast<uint8_t*>(address);
-          crc = kernel.copy(crc, direction == Direction::kGather
-                                     ? Rows{packed, kv, piece.run, rows.count, piece.run, rows.stride}
-                                     : Rows{kv, packed, piece.run, rows.count, rows.stride, piece.run});
-          packed += piece.run * rows.count;
-        });
-      }
-      buffer.checksum = ~crc;
+      movers.emplace_back((*plans[i])[j].pieces, blocks[i], buffer);
       if (direction == Direction::kScatter) clear((*plans[i])[j].rest, blocks[i]);
     }
+    for (bool busy = true; std::exchange(busy, false);) {
+      for (Mover& mover : movers) busy |= mover.turn(kernel, direction);
+    }
   }
+  kernel.fence();
 }
 
 void Cut::zero(const std::vector<size_t>& blocks) const {

@@ -63,3 +63,9 @@ def pack_tokens(tokens: Sequence[int]) -> bytes:
 
 def kernel() -> str:
     """The name of the code chosen for this CPU."""
+
+def _kernels() -> list[str]:
+    """For tests: the kernels that this CPU can run, fastest first."""
+
+def _use_kernel(name: str) -> None:
+    """For tests: makes the whole process use one of them."""
