@@ -124,7 +124,7 @@ class BackendContract:
         values = store.put(keys)
         wrong, fence, right = store.buffer(size), store.buffer(64), store.buffer(4096)
         assert store.backend.get(keys, [wrong, right]) == [DAMAGED, OK]
-        assert (fence, right) == (bytes(64), values[1])
+        assert not any(fence) and right == values[1]
 
     def test_a_second_put_leaves_one_whole_value(self, store: _Store) -> None:
         keys = store.keys(1)

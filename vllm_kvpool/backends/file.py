@@ -3,9 +3,11 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+from platformdirs import user_cache_dir
 
 from vllm_kvpool.backends.base import Backend, Context, Entry, Outcome, Usage
 from vllm_kvpool.backends.file_eviction import Evictor, Written
@@ -24,7 +26,7 @@ class FileBackend(Backend):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._folder = Folder(_root(context.options.get("fs_storage_path")))
+        self._folder = Folder(storage_path(context.options))
         self._evictor = Evictor(self._folder)
         self._asked = 0
         if (asked := context.options.get("fs_capacity")) is not None:
@@ -188,10 +190,9 @@ class FileBackend(Backend):
         return Outcome.FULL if error.errno in _NO_SPACE + _READ_ONLY else Outcome.FAILED
 
 
-def _root(option: object) -> str:
-    if option is None:
-        cache = os.environ.get("XDG_CACHE_HOME", "")
-        option = os.path.join(cache if os.path.isabs(cache) else "~/.cache", "vllm-kvpool")
+def storage_path(options: Mapping[str, object]) -> str:
+    if (option := options.get("fs_storage_path")) is None:
+        option = user_cache_dir("vllm-kvpool")
     if isinstance(option, os.PathLike):
         option = os.fspath(option)
     if not isinstance(option, str) or not option.strip() or "\0" in option:
