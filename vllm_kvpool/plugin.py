@@ -15,6 +15,17 @@ _SHARED_NAMES = ("AscendStoreConnector", "MooncakeConnectorStoreV1")  # vllm-asc
 _USE_HOST = "KVPOOL_USE_HOST_CONNECTOR"
 
 
+def claimed_names() -> tuple[str, ...]:
+    """The connector names that `register` makes ours, given the environment."""
+    use_host = os.environ.get(_USE_HOST, "").strip().lower()
+    if use_host not in ("", "0", "false", "1", "true"):
+        raise ConfigError(
+            f"{_USE_HOST}={use_host!r} is not valid. Set it to 1 to use vllm-ascend's built-in "
+            "AscendStoreConnector, or unset it to use vllm-kvpool's."
+        )
+    return ("FileStoreConnector", *(() if use_host in ("1", "true") else _SHARED_NAMES))
+
+
 def register() -> None:
     """Claim our connector names, before or after vllm-ascend's plugin. Safe to call again."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -22,20 +33,13 @@ def register() -> None:
     factory: Any = KVConnectorFactory
     if hasattr(factory, "_kvpool_names"):
         return
-    use_host = os.environ.get(_USE_HOST, "").strip().lower()
-    if use_host not in ("", "0", "false", "1", "true"):
-        raise ConfigError(
-            f"{_USE_HOST}={use_host!r} is not valid. Set it to 1 to use vllm-ascend's built-in "
-            "AscendStoreConnector, or unset it to use vllm-kvpool's."
-        )
-    if use_host in ("1", "true"):
-        names: tuple[str, ...] = ("FileStoreConnector",)
-        logger.info("kvpool: %s is set, so AscendStoreConnector is left to the host", _USE_HOST)
-    else:
-        names = ("FileStoreConnector", *_SHARED_NAMES)
+    names = claimed_names()
+    if "AscendStoreConnector" in names:
         logger.info(
             "kvpool: AscendStoreConnector is vllm-kvpool's (%s=1 selects vllm-ascend's)", _USE_HOST
         )
+    else:
+        logger.info("kvpool: %s is set, so AscendStoreConnector is left to the host", _USE_HOST)
     for name in names:
         factory._registry[name] = functools.partial(_load, name)
 

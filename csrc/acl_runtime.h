@@ -1,0 +1,75 @@
+// Copies between an Ascend NPU and pinned host memory. ACL is found with dlopen, so building
+// needs no CANN and one wheel serves hosts with and without it. _acl.pyi documents the classes.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace kvpool::acl {
+
+// What we use of CANN's acl_rt.h and rt_error_codes.h.
+using Error = int;
+constexpr Error kUnsupported = 207000, kStreamTimeout = 507046;
+enum class Kind : int { kHostToDevice = 1, kDeviceToHost = 2 };
+enum class Place : int { kHost = 0, kDevice = 1 };
+struct Location {
+  uint32_t id;
+  Place type;
+};
+struct BatchAttr {
+  Location dst, src;
+  uint8_t reserved[16];
+};
+static_assert(sizeof(BatchAttr) == 32);
+
+// One library's functions, for one device. Threads may share it.
+struct Runtime {
+  Runtime(const std::vector<std::string>& libraries, int32_t device);
+  void* allocate(size_t size) const;
+
+  const int32_t device;
+  std::string name;
+  Error (*set_device)(int32_t);
+  Error (*malloc_host)(void**, size_t);
+  Error (*free_host)(void*);
+  Error (*create_stream)(void**);
+  Error (*destroy_stream)(void*);
+  Error (*synchronize)(void*, int32_t);
+  Error (*copy_one)(void*, size_t, const void*, size_t, Kind, void*);
+  // These two are null in an older CANN, and answer kUnsupported on an older chip.
+  Error (*abort_stream)(void*);
+  Error (*copy_batch)(void**, size_t*, void**, size_t*, size_t, BatchAttr*, size_t*, size_t,
+                      size_t*, void*);
+  std::atomic<bool> batches;
+};
+
+// Contiguous copies, in the parallel arrays that ACL takes.
+struct Copies {
+  void add(uintptr_t device_address, uintptr_t host_address, size_t size);
+
+  std::vector<void*> device, host;
+  std::vector<size_t> sizes;
+};
+
+// For one thread. It is not destroyed at exit, when ACL may already be finalised.
+class Stream {
+ public:
+  Stream(std::shared_ptr<Runtime> runtime, int32_t timeout_ms);
+
+  // Whether it returns or throws, no copy is left that could still land.
+  void run(Copies& copies, Kind kind);
+
+ private:
+  void enqueue(Copies& copies, Kind kind);
+  void discard();
+
+  std::shared_ptr<Runtime> runtime_;
+  int32_t timeout_ms_;
+  void* handle_ = nullptr;
+};
+
+}  // namespace kvpool::acl
