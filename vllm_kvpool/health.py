@@ -27,8 +27,9 @@ SICK = (Outcome.ABANDONED, Outcome.FAILED, Outcome.FULL)
 
 class State(IntEnum):
     UP = 0
-    NO_SAVES = 1  # reads work. One save at a time is let through, to see whether it does too
-    DOWN = 2  # every call fails at once, while a thread probes the store
+    DEGRADED = 1  # up, though a part such as a tier is sick; only `Guard.health` says this
+    NO_SAVES = 2  # reads work. Now and then a save is let through, to see whether it does too
+    DOWN = 3  # every call fails at once, while a thread probes the store
 
 
 class Call(NamedTuple):
@@ -60,7 +61,7 @@ class Guard:
     def open(self, *setup: Callable[[], None]) -> None:
         """Connect and run `setup`: now if the store answers in time, else as soon as it does."""
         self._unconnected.extend((self.backend.connect, *setup))
-        attempt = self._spawn(self._connect)
+        attempt = self.spawn(self._connect)
         try:
             attempt.result(self.backend.context.connect_timeout_s)
         except ConfigError:
@@ -70,6 +71,10 @@ class Guard:
             self._start_probing(attempt)
         else:
             self._turn(State.UP)
+
+    @property
+    def health(self) -> State:
+        return max(self.state, State.DEGRADED if self.backend.degraded() else State.UP)
 
     def admits(self, operation: str) -> bool:
         if self.state is State.NO_SAVES and operation == "put":
@@ -84,7 +89,7 @@ class Guard:
             while self._settling and self._settling[0][0] < now:
                 self._settling.popleft()
         if keys and self.admits(operation):
-            future = self._spawn(lambda: self._invoke(operation, method, keys, args))
+            future = self.spawn(lambda: self._invoke(operation, method, keys, args))
         else:
             future = futures.Future()
             future.set_result([Outcome.FAILED] * len(keys))
@@ -110,7 +115,7 @@ class Guard:
     def close(self) -> None:
         self._closed.set()
         self.state = State.DOWN
-        futures.wait([self._spawn(self.backend.close)], CLOSE_S)
+        futures.wait([self.spawn(self.backend.close)], CLOSE_S)
         self._lanes.close()
 
     def _timeout_s(self, operation: str) -> float:
@@ -118,7 +123,8 @@ class Guard:
         moves_bytes = operation in ("get", "put")
         return context.transfer_timeout_s if moves_bytes else context.connect_timeout_s
 
-    def _spawn(self, function: Callable[[], Any]) -> "futures.Future[Any]":
+    def spawn(self, function: Callable[[], Any]) -> "futures.Future[Any]":
+        """Run anything that may hang on the store, whatever the breaker says."""
         future: futures.Future[Any] = futures.Future()
 
         def task() -> None:
@@ -210,7 +216,7 @@ class Guard:
         """Waits for each try however long it takes, so a hung store collects no threads."""
         futures.wait(attempts)
         while not self._closed.wait(self._pause_s()):
-            attempt = self._spawn(self._answers)
+            attempt = self.spawn(self._answers)
             if attempt.exception() is None and attempt.result():
                 with self._lock:
                     self._turn(State.UP)

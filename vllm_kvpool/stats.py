@@ -37,7 +37,7 @@ METRICS = {
     "handoff_wait_seconds": Metric(
         "histogram", "Time that a decoder waited for a prompt's KV.", {"result": HANDOFF_RESULTS}
     ),
-    "breaker_state": Metric("gauge", "The worst rank's store: 0 up, 1 saves fail, 2 down."),
+    "breaker_state": Metric("gauge", "Worst rank: 0 up, 1 a tier is sick, 2 saves fail, 3 down."),
 }
 
 

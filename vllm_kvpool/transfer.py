@@ -42,7 +42,7 @@ class Job(msgspec.Struct, frozen=True):
     groups: Sequence[Blocks]
     end_token: int
     used_ns: int
-    adapter: str | None = None  # the LoRA adapter's name
+    adapter: bytes | None = None  # the LoRA adapter's name
 
 
 class Result(msgspec.Struct, frozen=True):

@@ -64,13 +64,17 @@ class Backend(ABC):
         """Which store, where and how large, for the start-up line."""
         return type(self).__name__
 
-    def connect(self) -> None:  # noqa: B027
+    def degraded(self) -> bool:
+        """Whether a part of the store is sick while the rest works. Must answer at once."""
+        return False
+
+    def connect(self) -> None:
         """Called before any batch, and again until it returns.
 
         At start-up `ConfigError` stops the engine; any other error only costs hits.
         """
 
-    def register(self, memory: Span) -> None:  # noqa: B027
+    def register(self, memory: Span) -> None:
         """Called after `connect` for the host memory in which all later buffers lie."""
 
     @abstractmethod
@@ -101,7 +105,7 @@ class Backend(ABC):
         """
         return [Outcome.OK] * len(keys)
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """The last call. Others may still be hanging."""
 
     def entries(self, prefix: str) -> Iterator[Entry]:

@@ -1,0 +1,130 @@
+"""All that differs between vLLM 0.23, 0.32 and 0.35."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+
+from vllm_kvpool.errors import ConfigError
+
+# 0.23 lacks several hooks, which `backport_hooks` adds to its scheduler.
+HAS_HOOKS = hasattr(base.KVConnectorBase_V1, "get_transfer_results")
+HAS_SLEEP_HOOKS = hasattr(base.KVConnectorBase_V1, "unregister_kv_caches")
+
+_KNOWN = ("FullAttention", "SlidingWindow", "ChunkedLocalAttention", "Mamba")
+# Subclasses of those whose blocks are more, or less, than a function of the tokens so far.
+_UNKNOWN = ("Sink", "RSWA", "HiSparse", "HiddenState", "DFlash", "Compress")
+
+
+class Rank(NamedTuple):
+    tp: int
+    pp: int
+
+
+class CacheGroup(NamedTuple):
+    block_size: int
+    recurrent: bool
+    specs: dict[str, Any]  # by layer name; on the scheduler side, only the first stage's
+
+
+def worker_rank(vllm_config: Any) -> Rank:
+    from vllm.distributed import get_pp_group, get_tp_group
+
+    return Rank(get_tp_group().rank_in_group, get_pp_group().rank_in_group)
+
+
+def class_names(cls: type) -> str:
+    return " ".join(ancestor.__name__ for ancestor in cls.__mro__)
+
+
+def cache_groups(kv_cache_config: Any) -> list[CacheGroup]:
+    """Raises `ConfigError` for a kind of cache that the pool cannot serve."""
+    return [_cache_group(group) for group in kv_cache_config.kv_cache_groups]
+
+
+def _cache_group(group: Any) -> CacheGroup:
+    if hasattr(group, "manager_cls"):  # 0.35 keeps the rules apart from the specs
+        rules, kind, specs = group, group.manager_cls, group.kv_cache_specs
+    else:
+        rules = group.kv_cache_spec
+        specs = getattr(rules, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, rules)
+        kind = type(next(iter(specs.values()), rules))
+    names = " ".join(map(class_names, {kind, *map(type, specs.values())}))
+    recurrent = "Mamba" in names
+    if (
+        not (any(name in names for name in _KNOWN) or not specs)
+        or any(name in names for name in _UNKNOWN)
+        or getattr(rules, "prefix_replay_tokens", 0) > 0
+        or getattr(group, "host_resident", False)
+        or not getattr(group, "enable_kv_transfer", True)
+        or not (recurrent or getattr(rules, "prefix_cacheable", True))
+        or not (recurrent or all(map(_is_plain_attention, specs.values())))
+    ):
+        raise ConfigError(
+            f"this model's KV cache ({kind.__name__}) is not supported: the pool serves causal "
+            "full, sliding-window and chunked attention with one entry per token, and recurrent "
+            "state. Run the model without the connector"
+        )
+    return CacheGroup(rules.block_size, recurrent, specs)
+
+
+def _is_plain_attention(spec: Any) -> bool:
+    per_entry = getattr(spec, "tokens_per_state", 1), getattr(spec, "compress_ratio", 1)
+    return max(per_entry) <= 1 and not getattr(spec, "non_causal", False)
+
+
+def lookahead_tokens(vllm_config: Any) -> int:
+    """How many following tokens a position's draft KV depends on."""
+    for name in ("num_hash_lookahead_tokens", "num_prefill_lookahead_tokens"):
+        if hasattr(vllm_config, name):
+            return int(getattr(vllm_config, name))
+    speculation = vllm_config.speculative_config
+    return int(speculation is not None and speculation.use_eagle())
+
+
+def may_read(request: Any) -> bool:
+    """False for prompt logprobs, and whatever else needs every position computed."""
+    flags = ("skip_reading_prefix_cache", "skip_reading_external_kv")
+    return not any(getattr(request, flag, False) for flag in flags)
+
+
+def caller(class_name: str) -> Any:
+    """The nearest object of that class on the call stack. Nothing else shows a parent."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "__init__":
+            owner = frame.f_locals.get("self")
+            if class_name in class_names(type(owner)).split():
+                return owner
+    return None
+
+
+def backport_hooks(has_work: Callable[[], bool]) -> Any:
+    """Teach the 0.23 scheduler that is binding us what later ones know; return its manager.
+
+    It keeps stepping while we hold blocks, and restarts a request with several KV cache groups
+    whose load failed.
+    """
+    scheduler = caller("Scheduler")
+    has_requests, handle_invalid = scheduler.has_requests, scheduler._handle_invalid_blocks
+    manager = scheduler.kv_cache_manager
+
+    def restart_failed(invalid: set[int], *_: Any) -> set[str]:
+        failed = {
+            request_id
+            for request_id, request in scheduler.requests.items()
+            if request.status.name == "WAITING_FOR_REMOTE_KVS"
+            and any(not invalid.isdisjoint(ids) for ids in manager.get_block_ids(request_id))
+        }
+        if not scheduler.recompute_kv_load_failures:
+            return failed
+        for request_id in failed:
+            scheduler.requests[request_id].num_computed_tokens = 0
+        scheduler.failed_recving_kv_req_ids |= failed
+        return set()
+
+    several = len(scheduler.kv_cache_config.kv_cache_groups) > 1
+    scheduler.has_requests = lambda: has_requests() or has_work()
+    scheduler._handle_invalid_blocks = restart_failed if several else handle_invalid
+    return manager
