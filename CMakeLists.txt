@@ -35,8 +35,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
   kvpool_kernel(csrc/kernel_pmull.cpp -march=armv8-a+crc+crypto)
 endif()
 
-if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/csrc/acl_module.cpp")
-  file(GLOB acl_sources CONFIGURE_DEPENDS csrc/acl*.cpp)
-  kvpool_module(_acl ${acl_sources})
-  target_link_libraries(_acl PRIVATE ${CMAKE_DL_LIBS})
-endif()
+kvpool_module(_files csrc/files_module.cpp)
+
+kvpool_module(_acl csrc/acl_module.cpp csrc/acl_runtime.cpp)
+target_link_libraries(_acl PRIVATE ${CMAKE_DL_LIBS})

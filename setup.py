@@ -10,7 +10,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
-MODULES = ["_copy"] + (["_acl"] if (ROOT / "csrc/acl_module.cpp").exists() else [])
+MODULES = ["_copy", "_files", "_acl"]
 
 
 class CMakeBuild(build_ext):
