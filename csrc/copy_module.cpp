@@ -10,6 +10,7 @@
 #include <string>
 
 #include "cut.h"
+#include "gil.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -98,7 +99,7 @@ std::vector<uint32_t> copy(const Cut& cut, nb::handle blocks, nb::handle tokens,
     }
   }
   if (checksums.size() != buffers.size()) throw nb::value_error("each buffer needs one seed");
-  nb::gil_scoped_release released;
+  const WithoutGil released;
   for (size_t i = 0; i < buffers.size(); ++i) buffers[i].checksum = checksums[i];
   cut.copy(*chosen, direction, block_ids, counts, buffers);
   for (size_t i = 0; i < buffers.size(); ++i) checksums[i] = buffers[i].checksum;
@@ -107,14 +108,14 @@ std::vector<uint32_t> copy(const Cut& cut, nb::handle blocks, nb::handle tokens,
 
 void zero(const Cut& cut, nb::handle blocks) {
   const auto block_ids = numbers("block", blocks);
-  nb::gil_scoped_release released;
+  const WithoutGil released;
   cut.zero(block_ids);
 }
 
 uint32_t checksum(nb::handle data, nb::handle seed) {
   const uint32_t crc = ~number<uint32_t>("seed", seed);
   const View view(data, PyBUF_SIMPLE);
-  nb::gil_scoped_release released;
+  const WithoutGil released;
   return ~chosen.load()->checksum(crc, view.data(), view.size());
 }
 

@@ -418,3 +418,20 @@ def test_the_checksum_describes_what_was_written_while_the_source_changes(kernel
                 assert sums == [_copy.checksum(kv.numpy().data)]
         finally:
             done.set()
+
+
+def test_a_process_exits_cleanly_while_daemon_threads_copy():
+    script = """
+import ctypes, threading, time
+from vllm_kvpool import _copy
+kv, out = ctypes.create_string_buffer(1024), memoryview(bytearray(1024))
+cut = _copy.Cut([[_copy.Region(ctypes.addressof(kv), 1024, 0, [(1024, 1)])]], 1)
+def repeat(call, *args, keep=kv):
+    while True:
+        call(*args)
+for work in (cut.gather, [0], [1], [out], [0]), (cut.zero, [0]), (_copy.checksum, out):
+    threading.Thread(target=repeat, args=work, daemon=True).start()
+time.sleep(0.1)
+"""
+    for _ in range(3):
+        run(sys.executable, "-c", script)
