@@ -23,10 +23,12 @@ START_TIMEOUT_S = 90
 PARENT = ThreadPoolExecutor(1)  # a server dies with the thread that started it; this one lasts
 
 
+_PORTS = itertools.cycle(random.SystemRandom().sample(range(20000, 32000), 12000))
+
+
 def free_port():
     """Below the kernel's ephemeral range, so that no client takes it while a server restarts."""
-    while True:
-        port = random.SystemRandom().randrange(20000, 32000)
+    for port in _PORTS:
         with socket.socket() as probe:
             try:
                 probe.bind(("127.0.0.1", port))
@@ -123,6 +125,7 @@ class MooncakeMaster(Server):
             "rpc_port": self.port,
             "metrics_host": "127.0.0.1",
             "metrics_port": self.metrics_port,
+            "logtostderr": "true",
         } | self.flags
         program = package_folder("mooncake") / "mooncake_master"
         return [program, *(f"--{name}={value}" for name, value in flags.items())]
@@ -203,6 +206,7 @@ class YuanrongWorker(Server):
         self.port, self.metastore_port, self.size_mb = free_port(), free_port(), size_mb
         self.address = f"127.0.0.1:{self.port}"
         self.package = package_folder("yr") / "datasystem"
+        self.sockets = f"/tmp/kvpool-yuanrong-{self.port}"  # a socket's path must be short
 
     def command(self):
         return [
@@ -212,14 +216,19 @@ class YuanrongWorker(Server):
             f"--metastore_address=127.0.0.1:{self.metastore_port}",
             f"--shared_memory_size_mb={self.size_mb}",
             "--ready_check_path=./datasystem/probe/ready",
+            f"--unix_domain_socket_dir={self.sockets}",
         ]
 
     def environment(self):
-        return {"LD_LIBRARY_PATH": str(self.package / "lib")}
+        return {"LD_LIBRARY_PATH": str(self.package / "lib"), "HOME": str(self.folder)}
 
     def start(self):
         shutil.rmtree(self.folder / "datasystem", ignore_errors=True)
         return super().start()
+
+    def kill(self):
+        super().kill()
+        shutil.rmtree(self.sockets, ignore_errors=True)
 
     def ready(self):
         return (self.folder / "datasystem/probe/ready").exists()

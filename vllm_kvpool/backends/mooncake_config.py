@@ -12,7 +12,9 @@ from vllm_kvpool.backends.settings import JsonFile, checked_qos, host_and_port, 
 from vllm_kvpool.backends.units import parse_size
 from vllm_kvpool.errors import ConfigError
 
+P2P = "P2PHANDSHAKE"  # peers find each other with no metadata server
 RESOURCES = "ASCEND_GLOBAL_RESOURCE_CONFIG"
+MIN_SEGMENT_BYTES = 16 << 20  # one slab of Mooncake's allocator
 NO_EFFECT = ("enable_ssd_prefetch", "ssd_prefetch_cooldown_sec", "ssd_prefetch_dedup_ttl_sec")
 
 
@@ -34,11 +36,11 @@ class MooncakeConfig:
 def read_config() -> MooncakeConfig:
     file = JsonFile("MOONCAKE_CONFIG_PATH", [*(f.name for f in fields(MooncakeConfig)), *NO_EFFECT])
 
-    def size(key: str, variable: str = "") -> int:
-        if os.environ.get(variable):
-            return parse_size(variable, os.environ[variable])
-        return parse_size(file.where(key), file.raw(key, "1GB"))
-
+    name = "MOONCAKE_GLOBAL_SEGMENT_SIZE"
+    if not (stated := os.environ.get(name)):
+        name, stated = file.where("global_segment_size"), file.raw("global_segment_size", "1GB")
+    if 0 < (lent := parse_size(name, stated)) < MIN_SEGMENT_BYTES:
+        raise ConfigError(f'{name} is {stated!r}. Lend at least "16MB", or 0 to lend nothing.')
     name, master = "MOONCAKE_MASTER", os.environ.get("MOONCAKE_MASTER", "").strip()
     if not master:
         name, master = file.where("master_server_address"), file.get("master_server_address", "")
@@ -46,11 +48,13 @@ def read_config() -> MooncakeConfig:
         host_and_port(name, master)
     config = MooncakeConfig(
         master_server_address=master,
-        metadata_server=file.get("metadata_server", "") or "P2PHANDSHAKE",
+        metadata_server=file.get("metadata_server", "") or P2P,
         protocol=file.get("protocol", "").lower() or "ascend",
         device_name=file.get("device_name", ""),
-        global_segment_size=size("global_segment_size", "MOONCAKE_GLOBAL_SEGMENT_SIZE"),
-        local_buffer_size=size("local_buffer_size"),
+        global_segment_size=lent,
+        local_buffer_size=parse_size(
+            file.where("local_buffer_size"), file.raw("local_buffer_size", "1GB")
+        ),
         preferred_segment=file.get("preferred_segment", False),
         prefer_alloc_in_same_node=file.get("prefer_alloc_in_same_node", True),
         enable_ssd_offload=file.get("enable_ssd_offload", False),
@@ -61,7 +65,7 @@ def read_config() -> MooncakeConfig:
         raise ConfigError(
             f'{file.where("protocol")} is {config.protocol!r}. Use "ascend", "tcp" or "rdma".'
         )
-    if config.metadata_server != "P2PHANDSHAKE" and ":" not in config.metadata_server:
+    if config.metadata_server != P2P and ":" not in config.metadata_server:
         raise ConfigError(
             f"{file.where('metadata_server')} is {config.metadata_server!r}. "
             'Write "P2PHANDSHAKE", in capitals, or the URL of a metadata server.'

@@ -1,0 +1,71 @@
+"""Reads from other processes' segments over TCP, without Mooncake's busy wait.
+
+The store's own `get` spins on a core until its bytes arrive, which starves the threads that move
+and check them. So this asks the master where objects lie, reads them through the store's transfer
+engine, and sleeps meanwhile. Whatever it does not take on is left to the store.
+"""
+
+import os
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from vllm_kvpool.backends.base import Span
+from vllm_kvpool.backends.mooncake_config import P2P
+
+POLL_S = (0.0003, 0.05)  # the shortest and the longest pause; it grows with the wait
+TRANSFER_FAILED = -800
+
+
+class TcpEngine:
+    def __init__(self, host: str) -> None:
+        from mooncake.engine import TransferEngine
+
+        self.engine = TransferEngine()
+        forced = "MC_FORCE_TCP" in os.environ
+        os.environ.setdefault("MC_FORCE_TCP", "1")  # else it takes any NPU or RDMA card it finds
+        try:
+            if self.engine.initialize(host, P2P, "tcp", "") != 0:
+                raise ConnectionError(f"Mooncake's TCP transport did not start on {host}")
+        finally:
+            if not forced:
+                del os.environ["MC_FORCE_TCP"]
+        self.name = f"{host}:{self.engine.get_rpc_port()}"
+        # Peers that the store has read from. The engine greets a new peer under a lock that all
+        # reads need, so a frozen one would hold up the healthy ones.
+        self._greeted: set[str] = set()
+
+    def get(self, store: Any, keys: list[str], into: Sequence[Span]) -> list[int]:
+        """As the store's `batch_get_into`. No read is under way when it returns."""
+        replicas = store.batch_get_replica_desc(keys)  # which leases the objects, as a get does
+        places = [self._place(replicas.get(key, ())) for key in keys]
+        peers = [place.transport_endpoint if place else "" for place in places]
+        reads = {
+            i: self.engine.batch_transfer_async_read(
+                peers[i], [span.address], [place.buffer_address], [span.size]
+            )
+            for i, (place, span) in enumerate(zip(places, into, strict=True))
+            if peers[i] in self._greeted and place.size == span.size
+        }
+        codes = {}
+        try:
+            if rest := [i for i in range(len(keys)) if i not in reads]:
+                columns = zip(*((keys[i], *into[i]) for i in rest), strict=True)
+                codes = dict(zip(rest, store.batch_get_into(*map(list, columns)), strict=True))
+                self._greeted |= {peers[i] for i in rest if codes[i] > 0} - {"", self.name}
+        finally:
+            started = time.monotonic()
+            for i, read in reversed(reads.items()):
+                codes[i] = into[i].size if read and self._wait(read, started) else TRANSFER_FAILED
+        return [codes[i] for i in range(len(keys))]
+
+    def _place(self, replicas: Iterable[Any]) -> Any:
+        """An object's place in memory, if it has just one. The master lists only whole replicas."""
+        memory = [replica for replica in replicas if replica.is_memory_replica()]
+        return memory[0].get_memory_descriptor().buffer_descriptor if len(memory) == 1 else None
+
+    def _wait(self, read: int, started: float) -> bool:
+        """The transport's timeouts end every read."""
+        while (status := self.engine.transfer_check_status(read)) not in (1, -1):
+            time.sleep(min(POLL_S[0] + (time.monotonic() - started) / 20, POLL_S[1]))
+        return bool(status == 1)

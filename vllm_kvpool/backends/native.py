@@ -1,0 +1,94 @@
+"""Living with the stores' C++ clients, which hold the GIL and crash if closed under a call."""
+
+import atexit
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+from vllm_kvpool.errors import ConfigError
+
+T = TypeVar("T")
+GOODBYE_S = 1.0  # how long `close` waits for a sign of life from the store
+
+
+class Client:
+    """Holds a native client, and tears it down only when that is safe and quick."""
+
+    def __init__(self, ping: Callable[[Any], bool]) -> None:
+        self._ping = ping  # whether the store answers; releases the GIL
+        self._lock = threading.Lock()
+        self._client: Any = None
+        self._calls = 0
+        self._closed = False
+
+    def adopt(self, client: Any) -> None:
+        self._client = client
+        atexit.register(self.close)
+        if self._closed:
+            self.close()
+
+    @contextmanager
+    def use(self) -> Iterator[Any]:
+        with self._lock:
+            if self._closed or self._client is None:
+                raise ConnectionError("the store's client is not open")
+            client, self._calls = self._client, self._calls + 1
+        try:
+            yield client
+        finally:
+            with self._lock:
+                self._calls -= 1
+
+    def close(self) -> None:
+        with self._lock:
+            client, self._client, self._closed = self._client, None, True
+        if client is None:
+            return
+        atexit.unregister(self.close)
+        if self._answers(client) and not self._calls:
+            client.close()
+            return
+        # Its destructor and its exit handler would hang or crash, so neither may run: the
+        # process will end with its own status as soon as Python has shut down.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(client))
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)
+
+    def _answers(self, client: Any) -> bool:
+        answered = threading.Event()
+
+        def ping() -> None:
+            if self._ping(client):
+                answered.set()
+
+        try:
+            threading.Thread(target=ping, daemon=True).start()
+        except RuntimeError:  # Python 3.12 starts no thread at exit
+            return False
+        return answered.wait(GOODBYE_S)
+
+
+def require(module: str, distribution: str) -> None:
+    if module not in sys.modules and find_spec(module) is None:
+        raise ConfigError(f"This backend needs the package {module}: pip install {distribution}")
+
+
+def child(function: Callable[..., None], *arguments: object) -> list[str]:
+    """A command that calls a module's function, with text arguments, in a new Python."""
+    code = (
+        f"import sys; sys.path[:] = {list(map(os.fspath, sys.path))!r}; "
+        f"from {function.__module__} import {function.__name__} as main; main(*sys.argv[1:])"
+    )
+    return [sys.executable, "-c", code, *map(str, arguments)]
+
+
+def in_batches(size: int, call: Callable[..., list[T]], *columns: Sequence[Any]) -> list[T]:
+    results: list[T] = []
+    for at in range(0, len(columns[0]), size):
+        results += call(*(list(column[at : at + size]) for column in columns))
+    return results
