@@ -101,9 +101,8 @@ class Tiers(Backend):
         self._tiers = [_Tier(store, size) for store in stores]
         self._promotions: set[futures.Future[list[Outcome]]] = set()
 
-    @property
-    def worst_state(self) -> State:
-        return max(tier.guard.state for tier in self._tiers)
+    def degraded(self) -> bool:
+        return any(tier.guard.state is not State.UP for tier in self._tiers)
 
     def describe(self) -> str:
         return "; then ".join(tier.guard.backend.describe() for tier in self._tiers)

@@ -88,7 +88,7 @@ def _measure(args: argparse.Namespace, shape: Shape) -> dict[str, Any]:
         guard = stack.enter_context(closing(Guard(backend)))
         path = StagedPath([unit], device, guard, Labels("", NAMESPACE), settings.staging_bytes)
         guard.open(lambda: backend.register(path.ring.span))
-        if getattr(backend, "worst_state", guard.state) is not State.UP:
+        if guard.state is not State.UP or backend.degraded():
             raise OSError(f"no answer from {backend.describe()}. Run kvpool doctor.")
         transfers = stack.enter_context(closing(Transfers([unit], device, guard, path, Stats())))
 
