@@ -9,6 +9,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_dir
 
+from vllm_kvpool import _files
 from vllm_kvpool.backends.base import Backend, Context, Entry, Outcome, Usage
 from vllm_kvpool.backends.file_eviction import Evictor, Written
 from vllm_kvpool.backends.file_layout import BUCKETS, GONE, Folder
@@ -18,7 +19,7 @@ from vllm_kvpool.errors import ConfigError
 _DEFAULT_CAPACITY = 32 << 30
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
-_PAST_THE_END = bytearray(1)  # lets the read itself notice a file that is too long
+_TRIES_ON_A_FULL_DISK = 4  # another writer may take the room that this one has made
 
 
 class FileBackend(Backend):
@@ -26,7 +27,8 @@ class FileBackend(Backend):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._folder = Folder(storage_path(context.options))
+        self.root = _root(context.options)
+        self._folder = Folder(self.root)
         self._evictor = Evictor(self._folder)
         self._asked = 0
         if (asked := context.options.get("fs_capacity")) is not None:
@@ -38,10 +40,10 @@ class FileBackend(Backend):
 
     def describe(self) -> str:
         limit = f", up to {format_size(self._capacity)}" if self._capacity else ""
-        return f"file in {self._folder.root}{limit}"
+        return f"file in {self.root}{limit}"
 
     def connect(self) -> None:
-        root = self._folder.root
+        root = self.root
         nearest = next(path for path in (Path(root), *Path(root).parents) if os.path.exists(path))
         if not nearest.is_dir():
             raise ConfigError(f"fs_storage_path is {root!r}, but {nearest} is not a folder")
@@ -63,42 +65,49 @@ class FileBackend(Backend):
         self._capacity = self._asked or ledger.capacity or max(default, disk.total // 100)
 
     def exists(self, keys: Sequence[str]) -> list[Outcome]:
-        path = self._folder.path
-        return [Outcome.OK if os.access(path(key), os.F_OK) else Outcome.ABSENT for key in keys]
+        results = _files.exists(list(map(self._folder.path, keys)))
+        return [self._miss(-result) if result else Outcome.OK for result in results]
 
     def get(self, keys: Sequence[str], into: Sequence[memoryview]) -> list[Outcome]:
-        return [self._read(key, buffer) for key, buffer in zip(keys, into, strict=True)]
+        results = _files.read(list(map(self._folder.path, keys)), into)
+        return [
+            Outcome.OK
+            if size == len(buffer)
+            else self._miss(-size)
+            if size < 0
+            else Outcome.DAMAGED
+            for size, buffer in zip(results, into, strict=True)
+        ]
 
     def put(
         self, keys: Sequence[str], values: Sequence[memoryview], used_ns: Sequence[int]
     ) -> list[Outcome]:
-        outcomes = dict.fromkeys(keys, Outcome.OK)
-        waiting: dict[str, Written] = {}
-        try:
-            for key, value, used in zip(keys, values, used_ns, strict=True):
-                try:
-                    waiting[key] = self._write(value, used)
-                except OSError as error:
-                    outcomes[key] = self._refusal(error)
-            if waiting:
-                self._publish(waiting)
-        except OSError as error:
-            outcomes.update(dict.fromkeys(waiting, self._refusal(error)))
-        finally:
-            for written in waiting.values():
-                self._discard(written.path)
+        """Each try writes what is left, and then evicts for what a full disk refused."""
+        outcomes = dict.fromkeys(keys, Outcome.FULL)
+        left = {}
+        for key, value, used in zip(keys, values, used_ns, strict=True):
+            if len(value) <= self._capacity:
+                left[key] = (value, used)
+            else:
+                self.last_error = f"an object of {format_size(len(value))} exceeds fs_capacity"
+        for tries_left in reversed(range(_TRIES_ON_A_FULL_DISK if left else 0)):
+            errors = self._store(left)
+            for key in left:
+                outcomes[key] = self._refusal(errors[key]) if errors[key] else Outcome.OK
+            left = {key: item for key, item in left.items() if errors[key] in _NO_SPACE}
+            if not (left and tries_left and self._free(sum(len(v) for v, _ in left.values()))):
+                break
         return list(outcomes.values())
 
     def touch(self, keys: Sequence[str], used_ns: Sequence[int]) -> list[Outcome]:
-        for key, used in zip(keys, used_ns, strict=True):
-            self._folder.touch(key, used)
+        _files.touch(list(map(self._folder.path, keys)), used_ns)
         return [Outcome.OK] * len(keys)
 
     def remove(self, keys: Sequence[str]) -> list[Outcome]:
         try:
             self._remove(keys)
         except OSError as error:
-            return [self._refusal(error)] * len(keys)
+            return [self._refusal(error.errno)] * len(keys)
         return [Outcome.OK] * len(keys)
 
     def close(self) -> None:
@@ -107,73 +116,48 @@ class FileBackend(Backend):
 
     def entries(self, prefix: str) -> Iterator[Entry]:
         for bucket in range(BUCKETS):
-            for key, status in self._folder.scan(bucket, prefix):
-                yield Entry(key, status.st_size)
+            for _, key, size in self._folder.scan(bucket, prefix):
+                yield Entry(key, size)
 
     def clear(self, prefix: str) -> int:
         self._folder.sweep()
-        buckets = ([key for key, _ in self._folder.scan(b, prefix)] for b in range(BUCKETS))
+        buckets = ([key for _, key, _ in self._folder.scan(b, prefix)] for b in range(BUCKETS))
         return sum(self._remove(keys) for keys in buckets if keys)
 
     def usage(self) -> Usage:
         """Counts the files themselves, so it is right also after an operator's `rm`."""
         return Usage(sum(entry.size for entry in self.entries("")), self._capacity)
 
-    def _read(self, key: str, buffer: memoryview) -> Outcome:
+    def _store(self, items: Mapping[str, tuple[memoryview, int]]) -> dict[str, int]:
+        """Write each value under a temporary name, publish it, and give its errno or 0."""
+        paths, errors = self._folder.temporaries(len(items)), dict[str, int]()
+        self._temporaries.update(paths)
         try:
-            fd = os.open(self._folder.path(key), os.O_RDONLY)
-            try:
-                done = step = os.readv(fd, (buffer, _PAST_THE_END))
-                while step and done < len(buffer):
-                    done += (step := os.readv(fd, (buffer[done:], _PAST_THE_END)))
-            finally:
-                os.close(fd)
+            if not os.path.isdir(self._folder.tmp):
+                self._folder.make(self._folder.tmp)
+            values, used_ns = zip(*items.values(), strict=True)
+            results = _files.write(paths, values, used_ns, self._folder.file_mode())
+            errors = {key: -result for key, result in zip(items, results, strict=True) if result}
+            files = zip(items, map(Written, paths, map(len, values), used_ns), strict=True)
+            written = {key: file for key, file in files if key not in errors}
+            with self._evictor.locked([(k, file.size) for k, file in written.items()]) as ledger:
+                self._evictor.audit(ledger)
+                self._capacity = self._asked or ledger.capacity or self._capacity
+                for key, file in written.items():
+                    self._evictor.admit(ledger, key, file, self._capacity)
+                    self._temporaries.discard(file.path)
+                    errors[key] = 0
         except OSError as error:
-            if error.errno in GONE:
-                return Outcome.ABSENT
-            self.last_error = str(error)
-            return Outcome.FAILED
-        return Outcome.OK if done == len(buffer) else Outcome.DAMAGED
-
-    def _write(self, value: memoryview, used_ns: int, retries: int = 2) -> Written:
-        if len(value) > self._capacity:
-            size, capacity = format_size(len(value)), format_size(self._capacity)
-            raise OSError(errno.ENOSPC, f"one object takes {size}, and fs_capacity is {capacity}")
-        path = self._folder.temporary()
-        self._temporaries.add(path)
-        try:
-            fd = self._folder.create(path)
-            try:
-                done = 0
-                while done < len(value):
-                    done += os.write(fd, value[done:])
-            finally:
-                os.close(fd)  # NFS reports errors as late as this, and sets the mtime
-            os.utime(path, ns=(used_ns, used_ns))
-        except OSError as error:
-            self._discard(path)
-            if retries and error.errno in _NO_SPACE and self._free(len(value)):
-                return self._write(value, used_ns, retries - 1)
-            raise
-        return Written(path, len(value), used_ns)
-
-    def _publish(self, waiting: dict[str, Written]) -> None:
-        """Takes each key out of `waiting` once it is stored."""
-        with self._evictor.locked([(key, file.size) for key, file in waiting.items()]) as ledger:
-            self._evictor.audit(ledger)
-            capacity = self._capacity = self._asked or ledger.capacity or self._capacity
-            for key, written in list(waiting.items()):
-                try:
-                    self._evictor.admit(ledger, key, written, capacity)
-                except OSError as error:  # a full disk may have no room for the name
-                    if error.errno not in _NO_SPACE or not self._evictor.free(ledger, written.size):
-                        raise
-                    self._evictor.admit(ledger, key, written, capacity)
-                self._temporaries.discard(waiting.pop(key).path)
+            return dict.fromkeys(items, error.errno or errno.EIO) | errors
+        finally:
+            for path in self._temporaries.intersection(paths):
+                self._discard(path)
+        return errors
 
     def _free(self, size: int) -> bool:
-        with self._evictor.locked() as ledger:
+        with suppress(OSError), self._evictor.locked() as ledger:
             return self._evictor.free(ledger, size)
+        return False
 
     def _remove(self, keys: Sequence[str]) -> int:
         with self._evictor.locked() as ledger:
@@ -184,17 +168,24 @@ class FileBackend(Backend):
             os.unlink(temporary)
         self._temporaries.discard(temporary)
 
-    def _refusal(self, error: OSError) -> Outcome:
+    def _miss(self, code: int) -> Outcome:
+        if code in GONE:
+            return Outcome.ABSENT
+        self.last_error = f"cannot read from {self.root}: {os.strerror(code)}"
+        return Outcome.FAILED
+
+    def _refusal(self, code: int | None) -> Outcome:
         """A read-only folder is FULL and not sick, since it still serves hits."""
-        self.last_error = f"cannot write to {self._folder.root}: {error.strerror}"
-        return Outcome.FULL if error.errno in _NO_SPACE + _READ_ONLY else Outcome.FAILED
+        self.last_error = f"cannot write to {self.root}: {os.strerror(code or errno.EIO)}"
+        return Outcome.FULL if code in _NO_SPACE + _READ_ONLY else Outcome.FAILED
 
 
-def storage_path(options: Mapping[str, object]) -> str:
+def _root(options: Mapping[str, object]) -> str:
     if (option := options.get("fs_storage_path")) is None:
         option = user_cache_dir("vllm-kvpool")
     if isinstance(option, os.PathLike):
         option = os.fspath(option)
-    if not isinstance(option, str) or not option.strip() or "\0" in option:
-        raise ConfigError(f'fs_storage_path is {option!r}; give a folder such as "/mnt/kvpool"')
-    return os.path.abspath(os.path.expanduser(option))
+    with suppress(UnicodeError):
+        if isinstance(option, str) and option.strip() and b"\0" not in os.fsencode(option):
+            return os.path.abspath(os.path.expanduser(option))
+    raise ConfigError(f'fs_storage_path is {option!r}; give a folder such as "/mnt/kvpool"')

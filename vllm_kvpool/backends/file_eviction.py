@@ -18,6 +18,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from vllm_kvpool import _files
 from vllm_kvpool.backends.file_layout import BUCKETS, GONE, Folder, bucket_of
 
 _SAMPLE = 8192  # objects a scan; the order of eviction is exact in a pool of no more
@@ -82,7 +83,7 @@ class Evictor:
     def locked(self, coming: Iterable[tuple[str, int]] = ()) -> Iterator[Ledger]:
         """`coming` objects are counted first, so a writer killed here leaves too high a count."""
         with self._mutex:
-            fd = self._open()
+            fd = self._folder.open_ledger()  # afresh, since an operator may delete the folder
             try:
                 self._lock(fd)
                 ledger = Ledger.read(fd)
@@ -105,7 +106,7 @@ class Evictor:
     def admit(self, ledger: Ledger, key: str, written: Written, capacity: int) -> None:
         """Make room for a written file and publish it, unless another writer was first."""
         if self._folder.find(key):
-            self._folder.touch(key, written.used_ns)
+            _files.touch([self._folder.path(key)], [written.used_ns])
             os.unlink(written.path)
             return
         room = capacity - written.size
@@ -157,23 +158,15 @@ class Evictor:
         deadline = time.monotonic() + _PATIENCE_S
         sample: list[tuple[int, str]] = []
         for _ in range(BUCKETS):
-            found = list(self._folder.scan(ledger.cursor))
-            sample += [(status.st_mtime_ns, key) for key, status in found]
-            ledger.counts[ledger.cursor] = sum(status.st_size for _, status in found)
+            found = self._folder.scan(ledger.cursor)
+            sample += [(mtime_ns, key) for mtime_ns, key, _ in found]
+            ledger.counts[ledger.cursor] = sum(size for _, _, size in found)
             ledger.cursor = (ledger.cursor + 1) % BUCKETS
             ledger.uncounted = max(0, ledger.uncounted - 1)
             if len(sample) >= _SAMPLE or (sample and time.monotonic() > deadline):
                 break
         self._victims = sorted(sample)[: max(_MIN_VICTIMS, len(sample) // _SCANNED_PER_VICTIM)]
         self._audit_at = time.monotonic() + _AUDIT_EVERY_S
-
-    def _open(self) -> int:
-        """Afresh each time, since an operator may delete the folder under a running engine."""
-        while True:
-            with suppress(FileNotFoundError):
-                return os.open(self._folder.ledger, os.O_RDWR | os.O_NOFOLLOW)
-            with suppress(FileExistsError):
-                return self._folder.create(self._folder.ledger)
 
     def _lock(self, fd: int) -> None:
         """Go on without the lock if its holder is frozen, or the filesystem has no locks."""

@@ -12,13 +12,14 @@ import socket
 import stat
 import time
 import zlib
-from collections.abc import Iterator
 from contextlib import suppress
+
+from vllm_kvpool import _files
 
 BUCKETS = 256
 GONE = (errno.ENOENT, errno.ESTALE)  # NFS gives the second for a file that another host deleted
 _OBJECT = re.compile(r"([A-Za-z0-9_:-]+)\.safetensors")
-_TEMPORARY = re.compile(r"([0-9a-f]{8})-([0-9]{1,9})-[0-9a-f]{16}")
+_TEMPORARY = re.compile(r"([0-9a-f]{8})-([0-9]{1,9})-[0-9a-f]+")
 _ORPHAN_AGE_S = 600
 
 
@@ -40,8 +41,9 @@ class Folder:
     def path(self, key: str) -> str:
         return f"{self._buckets[bucket_of(key)]}{key}.safetensors"
 
-    def temporary(self) -> str:
-        return f"{self.tmp}/{self._host}-{os.getpid()}-{os.urandom(8).hex()}"
+    def temporaries(self, count: int) -> list[str]:
+        stem = f"{self.tmp}/{self._host}-{os.getpid()}-{os.urandom(8).hex()}"
+        return [f"{stem}{index:x}" for index in range(count)]
 
     def make(self, *folders: str) -> None:
         """Create the root, the top folder and `folders`, where they are missing."""
@@ -55,29 +57,27 @@ class Folder:
                 with suppress(OSError):  # never sticky: users evict each other's objects
                     os.chmod(folder, root.st_mode & 0o777 | 0o700 | stat.S_ISGID)
 
-    def create(self, path: str) -> int:
-        """Open a new file."""
-        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
-        try:
-            fd = os.open(path, flags, 0o600)
-        except FileNotFoundError:
-            self.make(self.tmp)
-            fd = os.open(path, flags, 0o600)
-        with suppress(OSError):  # some filesystems have no modes
-            if shared := os.stat(self.root).st_mode & 0o066:
-                os.fchmod(fd, 0o600 | shared)
+    def file_mode(self) -> int:
+        return 0o600 | os.stat(self.root).st_mode & 0o066
+
+    def open_ledger(self) -> int:
+        with suppress(FileNotFoundError):
+            return os.open(self.ledger, os.O_RDWR | os.O_NOFOLLOW)
+        self.make()
+        fd = os.open(self.ledger, os.O_RDWR | os.O_NOFOLLOW | os.O_CREAT, 0o600)
+        with suppress(OSError):
+            os.fchmod(fd, self.file_mode())
         return fd
 
     def publish(self, temporary: str, key: str) -> None:
         path = self.path(key)
-        try:
-            os.rename(temporary, path)
-        except FileNotFoundError:
-            if os.path.exists(temporary):
-                self.make(os.path.dirname(path))
-                os.rename(temporary, path)
-            elif not os.path.exists(path):  # NFS can resend a rename that has succeeded
-                raise
+        for _ in range(2):
+            with suppress(FileNotFoundError):
+                return os.rename(temporary, path)
+            if os.path.exists(path) and not os.path.exists(temporary):
+                return None  # NFS can resend a rename that has succeeded
+            self.make(os.path.dirname(path))
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), temporary)
 
     def find(self, key: str) -> os.stat_result | None:
         try:
@@ -87,42 +87,25 @@ class Folder:
                 raise
         return None
 
-    def touch(self, key: str, used_ns: int) -> None:
-        path = self.path(key)
-        with suppress(OSError):  # only advice: the object may be gone, or the folder read-only
-            if os.stat(path).st_mtime_ns < used_ns:
-                try:
-                    os.utime(path, ns=(used_ns, used_ns))
-                except PermissionError:
-                    os.utime(path)  # on another user's file, only "now" is allowed
-
-    def scan(self, bucket: int, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
-        """The pool's own files in one bucket, by key."""
-        for name in _names(self._buckets[bucket]):
-            match = _OBJECT.fullmatch(name)
-            if match and (key := match[1]).startswith(prefix) and bucket_of(key) == bucket:
-                found = self.find(key)
-                if found and stat.S_ISREG(found.st_mode):
-                    yield key, found
+    def scan(self, bucket: int, prefix: str = "") -> list[tuple[int, str, int]]:
+        """The mtime, key and size of the pool's own files in one bucket."""
+        return [
+            (mtime_ns, key, size)
+            for name, size, mtime_ns in _files.scan(self._buckets[bucket])
+            if (match := _OBJECT.fullmatch(name))
+            and (key := match[1]).startswith(prefix)
+            and bucket_of(key) == bucket
+        ]
 
     def sweep(self) -> None:
         """Remove what killed writers left: at once if they ran here, else once it is old."""
-        for name in _names(self.tmp):
+        for name, _, _ in _files.scan(self.tmp):
             if match := _TEMPORARY.fullmatch(name):
                 path = os.path.join(self.tmp, name)
                 with suppress(OSError):
                     dead = match[1] == self._host and not _is_running(int(match[2]))
                     if dead or time.time() - os.lstat(path).st_ctime > _ORPHAN_AGE_S:
                         os.unlink(path)
-
-
-def _names(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError as error:
-        if error.errno not in GONE:
-            raise
-    return []
 
 
 def _host_tag() -> str:

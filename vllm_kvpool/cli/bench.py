@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from vllm_kvpool import backends, keys, tiers
 from vllm_kvpool.backends.base import Context, Outcome, Span, address_of
-from vllm_kvpool.backends.file import storage_path
+from vllm_kvpool.backends.file import FileBackend
 from vllm_kvpool.backends.units import format_size
 from vllm_kvpool.cli import trace, transfer_config
 from vllm_kvpool.cli.bench_model import ITEM_BYTES, Shape, read_shape
@@ -171,7 +171,7 @@ def _room(settings: Settings, size: int, allow_eviction: bool) -> Iterator[Conte
     if "file" not in settings.backends:
         yield context
         return
-    os.makedirs(root := storage_path(settings.options), 0o700, exist_ok=True)
+    os.makedirs(root := FileBackend(context).root, 0o700, exist_ok=True)
     if shutil.disk_usage(root).free < 1.25 * size and not allow_eviction:
         raise ConfigError(f"{root} has too little room for {format_size(size)}. Lower --tokens.")
     with tempfile.TemporaryDirectory(prefix=f"{NAMESPACE}-", dir=root) as folder:
