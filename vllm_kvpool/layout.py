@@ -6,7 +6,8 @@ Its bytes are each layer's tensors in turn, each in memory order. Nothing here k
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -133,6 +134,14 @@ def even_partition(layers: int, stages: int) -> list[int]:
 def band_of(layer: int, partition: Sequence[int]) -> int:
     """Draft layers lie past the partition's sum, in the last band."""
     return sum(layer >= end for end in itertools.accumulate(partition[:-1]))
+
+
+def used_memory(views: Iterable[View]) -> list[Span]:
+    """One span per allocation, from its first tensor, which the host has aligned, to its last."""
+    ends: dict[Span, list[int]] = defaultdict(list)
+    for view in views:
+        ends[view.allocation] += view.memory.address, view.memory.address + view.memory.size
+    return sorted(Span(min(each), max(each) - min(each)) for each in ends.values())
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from queue import SimpleQueue
+from traceback import format_exc
 
 import msgspec
 
@@ -89,8 +90,8 @@ class Transfers:
         try:
             fence()
             result = move()
-        except Exception:
-            logger.exception("kvpool could not copy KV; only this transfer is lost")
+        except Exception:  # as text: a log record that keeps the frames keeps their staging slots
+            logger.error("kvpool could not copy KV, and lost one transfer:\n%s", format_exc())
             result = Result(job.id, "device")
         self.results.put(result)
 

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 from vllm_kvpool.ascend_store import host, lookup, model, tensors
 from vllm_kvpool.ascend_store.adapters import Adapters
 from vllm_kvpool.ascend_store.messages import Answer, Hello, Plan, Query, Report
-from vllm_kvpool.backends.base import Backend, DirectBackend
+from vllm_kvpool.backends.base import Backend, DirectBackend, Span
 from vllm_kvpool.backends.units import format_size
 from vllm_kvpool.config import Settings
 from vllm_kvpool.device import Fence
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.health import Guard, State
 from vllm_kvpool.keys import pool_prefix
+from vllm_kvpool.layout import used_memory
 from vllm_kvpool.objects import Labels
 from vllm_kvpool.paths import DirectPath, Path, StagedPath
 from vllm_kvpool.stats import Stats
@@ -57,6 +58,7 @@ class Worker:
         if vllm_config.lora_config:
             self.adapters.watch()
         self._transfers: Transfers | None = None
+        self._kv_memory: list[Span] = []
         self._server: lookup.LookupServer | None = None
         self._plan = Plan("")
         self._unsent_saves: list[Job] = []
@@ -72,7 +74,7 @@ class Worker:
         units = [unit for unit, _ in built]
         parts = model.fingerprint_parts(config, settings) if self._rank == 0 else {}
         parts["transfer"] = "zero_copy" if self._direct else "staged"
-        self._allocations = sorted({view.allocation for unit in units for view in unit.views})
+        self._kv_memory = used_memory(view for unit in units for view in unit.views)
         path: Path
         if self._direct:
             path = DirectPath(self._guard)
@@ -99,7 +101,7 @@ class Worker:
 
     def wake(self) -> None:
         if self._direct:
-            self._direct.register_kv(self._allocations)
+            self._direct.register_kv(self._kv_memory)
 
     def begin_step(self, plan: Plan) -> None:
         self.start_saves()  # vLLM 0.23 does not ask for them in a step with no forward
