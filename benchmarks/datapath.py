@@ -1,0 +1,330 @@
+"""The data path against one memcpy, with vllm-ascend's KV layouts in host memory.
+
+Each rank is a process that runs the pool's own layout, transfer and backend code, with checksums
+on. The operations take turns in every round, and all ranks start each one together. CPU time is
+the host's: that of all ranks and of the Mooncake servers.
+"""
+
+import argparse
+import ctypes
+import json
+import math
+import multiprocessing
+import os
+import random
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from threading import Barrier, BrokenBarrierError
+from typing import NamedTuple
+
+import torch
+from tqdm import tqdm
+
+from tests.servers import MooncakeMaster, MooncakePeer
+from vllm_kvpool import _copy, backends, keys
+from vllm_kvpool.backends.base import Context, address_of
+from vllm_kvpool.device import Device
+from vllm_kvpool.health import Guard, State
+from vllm_kvpool.layout import Unit, shard_heads, view_of
+from vllm_kvpool.objects import Labels
+from vllm_kvpool.paths import StagedPath
+from vllm_kvpool.stats import Stats
+from vllm_kvpool.transfer import Blocks, Job, Transfers
+
+PROMPT_TOKENS = 4096
+MEMCPY, GATHER, SCATTER = "memcpy", "gather", "scatter"
+FILE, MOONCAKE, PEER = "file load", "Mooncake load", "peer's scatter lists"
+
+
+class Case(NamedTuple):
+    name: str
+    layers: int
+    kv_heads: int
+    widths: tuple[int, ...]  # of one head in each of a layer's bfloat16 tensors
+    tp_size: int
+    block_size: int = 128
+    ranks: int = 1  # that run here
+
+    @property
+    def heads(self) -> int:
+        return max(1, self.kv_heads // self.tp_size)
+
+    @property
+    def runs(self) -> list[int]:
+        return [self.block_size * self.heads * width * 2 for width in self.widths]
+
+    @property
+    def prompt_bytes(self) -> int:
+        return PROMPT_TOKENS // self.block_size * self.layers * sum(self.runs)
+
+    def target(self, operation: str) -> float | None:
+        """The most that an operation may take of its baseline's time."""
+        copy = 1.8 if self.heads > 1 else 1.3
+        short_runs = 0.5 if max(self.runs) <= 16 << 10 else None
+        return {GATHER: copy, SCATTER: copy, FILE: 2.5, MOONCAKE: short_runs}.get(operation)
+
+
+QWEN = 36, 8, (128, 128)
+CASES = [
+    Case("Qwen3-8B, TP 1, repacked by head", *QWEN, 1),
+    Case("Qwen3-8B, TP 8, one rank", *QWEN, 8),
+    Case("Qwen3-8B, TP 8, all ranks", *QWEN, 8, ranks=8),
+    Case("Qwen3-8B, TP 8, one rank, blocks of 64", *QWEN, 8, block_size=64),
+    Case("Qwen3-8B, TP 8, one rank, blocks of 16", *QWEN, 8, block_size=16),
+    Case("DeepSeek-V3, one rank", 61, 1, (512, 64), 8),
+]
+
+
+class Rank:
+    """One rank's KV cache, filled by several prompts whose blocks lie in random order."""
+
+    together: Barrier  # shared by all ranks
+
+    def __init__(self, case: Case, rank: int, prompts: int) -> None:
+        self.rank, per_prompt = rank, PROMPT_TOKENS // case.block_size
+        count = prompts * per_prompt
+        self.tensors = [
+            torch.empty(count, case.block_size, case.heads, width, dtype=torch.bfloat16)
+            for _ in range(case.layers)
+            for width in case.widths
+        ]
+        noise = torch.randint(1 << 62, (max(t.nbytes for t in self.tensors) // 8,))
+        for i, tensor in enumerate(self.tensors):
+            torch.add(noise[: tensor.nbytes // 8], i, out=tensor.view(-1).view(torch.int64))
+        views = tuple(view_of(tensor, "thd", count) for tensor in self.tensors)
+        shards = shard_heads(case.kv_heads, case.tp_size, rank, repack=True)
+        # Alone, a rank has no replicas to share the saving with.
+        shards = shards._replace(replicas=1, replica=0)
+        self.unit = Unit(0, 0, shards, case.block_size, count, views)
+        self.blocks = random.Random(0).sample(range(count), count)
+        self.prompts = [self.blocks[at : at + per_prompt] for at in range(0, count, per_prompt)]
+
+    def checksums(self) -> list[int]:
+        return [_copy.checksum(t.view(torch.uint8).numpy().data) for t in self.tensors]
+
+    def copies(self) -> dict:
+        device, unit = Device(), self.unit
+        sizes = unit.cut.sizes(unit.block_size) * len(self.blocks)
+        packed, other = device.allocate(sum(sizes)), device.allocate(sum(sizes))
+        buffers = [packed[i * size : (i + 1) * size] for i, size in enumerate(sizes)]
+        batch = unit, self.blocks, [unit.block_size] * len(self.blocks), buffers, [0] * len(sizes)
+        device.gather(*batch)
+        return {
+            MEMCPY: lambda: ctypes.memmove(address_of(other), address_of(packed), len(packed)),
+            GATHER: partial(device.gather, *batch),
+            SCATTER: partial(device.scatter, *batch),
+        }
+
+    def pool_load(self, name: str, **options: str):
+        """Save the prompts to a backend, and return what loads them."""
+        device, stats = Device(), Stats()
+        context = Context(options, connect_timeout_s=60, transfer_timeout_s=60, rank=self.rank)
+        guard = Guard(backends.load(name)(context), stats)
+        path = StagedPath([self.unit], device, guard, Labels(), None)
+        guard.open(partial(guard.backend.register, path.ring.span))
+        require(guard.state is State.UP, f"{name} did not connect")
+        transfers = Transfers([self.unit], device, guard, path, stats)
+        hashes = [[keys.BlockHash(keys.digest(b)) for b in blocks] for blocks in self.prompts]
+        jobs = [
+            Job(i, [Blocks(0, range(len(ids)), ids, hashes[i])], PROMPT_TOKENS, time.time_ns())
+            for i, ids in enumerate(self.prompts)
+        ]
+
+        def run(submit) -> None:
+            for job in jobs:
+                submit(job, keys.pool_prefix("", "0" * 32), device.fence())
+                failure = transfers.results.get().failure
+                require(failure is None, f"{name}: {failure}: {guard.backend.last_error}")
+
+        run(transfers.save)
+        return partial(run, transfers.load)
+
+    def peer_load(self, master: str):
+        """As vLLM's MooncakeStoreConnector: a call per prompt, a key per block, a run per tensor.
+
+        The lists are built beforehand, which favours the peer.
+        """
+        from mooncake.store import MooncakeDistributedStore
+
+        store = MooncakeDistributedStore()
+        failed = store.setup("127.0.0.1", "P2PHANDSHAKE", 0, 0, "tcp", "", master)
+        require(not failed, "the peer did not connect")
+        for tensor in self.tensors:
+            require(not store.register_buffer(tensor.data_ptr(), tensor.nbytes), "not registered")
+        sizes = [tensor[0].nbytes for tensor in self.tensors]
+        runs = list(zip((tensor.data_ptr() for tensor in self.tensors), sizes, strict=True))
+        calls = [
+            (
+                [f"peer:{self.rank}:{block}" for block in blocks],
+                [[base + block * size for base, size in runs] for block in blocks],
+                [sizes] * len(blocks),
+            )
+            for blocks in self.prompts
+        ]
+
+        def run(method, success: int) -> None:
+            for call in calls:
+                codes = set(method(*call))
+                require(codes == {success}, f"the peer's call gave {codes}")
+
+        run(store.batch_put_from_multi_buffers, 0)
+        return partial(run, store.batch_get_into_multi_buffers, sum(sizes))
+
+
+def require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise RuntimeError(problem)
+
+
+def cpu_seconds(pids: list[int]) -> float:
+    """Linux names each process's CPU clock after its id."""
+    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
+
+
+def enter_rank(barrier, env: dict[str, str]) -> None:
+    Rank.together = barrier
+    os.environ.update({"MC_LOG_LEVEL": "ERROR", "GLOG_minloglevel": "2"} | env)
+    torch.set_num_threads(1)
+
+
+def run_rank(case, prompts, rounds, folder, master, servers, index) -> dict:
+    """Each operation's (start, end, CPU seconds) in each round."""
+    try:
+        rank = Rank(case, index, prompts)
+        operations = rank.copies() | {
+            FILE: rank.pool_load("file", fs_storage_path=folder, fs_capacity="1TB"),
+            MOONCAKE: rank.pool_load("mooncake"),
+        }
+        if case.ranks == 1:  # The peer spins as it waits, so many ranks would starve each other.
+            operations[PEER] = rank.peer_load(master)
+        expected = rank.checksums()
+        for name, operation in operations.items():  # which also warms each of them up
+            if name not in (MEMCPY, GATHER):
+                rank.unit.cut.zero(rank.blocks)
+            operation()
+            require(rank.checksums() == expected, f"{name} gave the wrong bytes")
+
+        pids = [os.getpid(), *(servers if index == 0 else ())]
+        samples = {name: [] for name in operations}
+        for _ in range(rounds):
+            for name, operation in operations.items():
+                Rank.together.wait()
+                cpu = cpu_seconds(pids)
+                Rank.together.wait()
+                start = time.monotonic()
+                operation()
+                end = time.monotonic()
+                Rank.together.wait()
+                samples[name].append((start, end, cpu_seconds(pids) - cpu))
+        return samples
+    except BrokenBarrierError:
+        return {}  # The rank that broke it raises the cause.
+    except BaseException:
+        Rank.together.abort()
+        raise
+
+
+def spread(values: list[float]) -> dict[str, float]:
+    return {"median": statistics.median(values), "min": min(values), "max": max(values)}
+
+
+def measure(case: Case, working_set: int, rounds: int) -> dict:
+    prompts = math.ceil(working_set / (case.prompt_bytes * case.ranks))
+    total = prompts * case.prompt_bytes * case.ranks
+    processes = multiprocessing.get_context("fork")
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm", prefix="kvpool-datapath-") as folder,
+        MooncakeMaster(folder) as master,
+        MooncakePeer(master, 3 * total) as segment,
+    ):
+        env = master.env(global_segment_size=0) | {"MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535"}
+        servers = [master.process.pid, segment.process.pid]
+        work = partial(run_rank, case, prompts, rounds, f"{folder}/pool", master.address, servers)
+        barrier = processes.Barrier(case.ranks)
+        with ProcessPoolExecutor(case.ranks, processes, enter_rank, (barrier, env)) as pool:
+            ranks = list(pool.map(work, range(case.ranks)))
+
+    seconds, cpu = {}, {}
+    for name in ranks[0]:
+        by_round = [
+            list(zip(*row, strict=True)) for row in zip(*(r[name] for r in ranks), strict=True)
+        ]
+        seconds[name] = [max(ends) - min(starts) for starts, ends, _ in by_round]
+        cpu[name] = [sum(used) for _, _, used in by_round]
+    rows = []
+    for name in seconds:
+        baseline = PEER if name == MOONCAKE and PEER in seconds else MEMCPY
+        ratios = [a / b for a, b in zip(seconds[name], seconds[baseline], strict=True)]
+        rows.append(
+            {
+                "operation": name,
+                "seconds": spread(seconds[name]),
+                "cpu_seconds": spread(cpu[name]),
+                "baseline": baseline,
+                "ratio": spread(ratios),
+                "target": case.target(name),
+            }
+        )
+    return {"case": case.name, "bytes": total, "run_bytes": case.runs, "operations": rows}
+
+
+def table(result: dict) -> str:
+    runs = " and ".join(f"{size >> 10} KiB" for size in dict.fromkeys(result["run_bytes"]))
+    lines = [
+        f"\n{result['case']}: {result['bytes'] >> 20} MiB in runs of {runs}",
+        f"  {'':21}{'ms':>7}{'CPU ms':>8}{'GB/s':>6}  ratio (min-max)",
+    ]
+    for row in result["operations"]:
+        seconds, ratio, target = row["seconds"]["median"], row["ratio"], row["target"]
+        line = (
+            f"  {row['operation']:21}{seconds * 1e3:7.0f}{row['cpu_seconds']['median'] * 1e3:8.0f}"
+            f"{result['bytes'] / seconds / 1e9:6.1f}"
+        )
+        if row["operation"] != MEMCPY:
+            line += "  {median:5.2f} ({min:.2f}-{max:.2f}) of ".format(**ratio) + row["baseline"]
+        if target:
+            line += f"; target {target}, {'met' if ratio['median'] <= target else 'MISSED'}"
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.datapath", description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    parser.add_argument("--rounds", type=positive, default=5, help="default: %(default)s")
+    parser.add_argument(
+        "--mib", type=positive, default=512, help="the least KV of a case; default: %(default)s"
+    )
+    parser.add_argument("--case", default="", help="run only the cases whose name has this text")
+    args = parser.parse_args(argv)
+    cases = [case for case in CASES if args.case.lower() in case.name.lower()]
+    if not cases:
+        parser.error(f"--case matches none of {[case.name for case in CASES]}")
+
+    report = {
+        "kernel": _copy.kernel(),
+        "cores": len(os.sched_getaffinity(0)),
+        "rounds": args.rounds,
+    }
+    if not args.json:
+        print("Kernel {kernel}, {cores} cores, medians of {rounds} rounds".format(**report))
+    results = []
+    for case in tqdm(cases, disable=None, leave=False):
+        results.append(measure(case, args.mib << 20, args.rounds))
+        if not args.json:
+            tqdm.write(table(results[-1]))
+    if args.json:
+        print(json.dumps(report | {"cases": results}, indent=2))
+
+
+if __name__ == "__main__":
+    main()
