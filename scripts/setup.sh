@@ -101,6 +101,11 @@ promtool() {
     rm -rf "$work"
 }
 
+aarch64_python() {
+    rm -rf .venv/aarch64
+    tests/aarch64-python.sh .venv/aarch64
+}
+
 bench_tools() {
     pip install matplotlib==3.11.2
 }
@@ -124,6 +129,7 @@ for part; do
         once other_hosts
         once example_proxy
         once promtool
+        once aarch64_python
         ;;
     bench)
         once bench_tools

@@ -8,6 +8,7 @@ import multiprocessing
 import multiprocessing.forkserver
 import multiprocessing.util
 import os
+import subprocess
 from pathlib import Path
 from unittest import mock
 
@@ -19,11 +20,14 @@ THREADS = {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
 class Forked:
-    """`python -m ...` in a child of the fork server, with Popen's `pid` and `poll`."""
+    """`python -m ...` in a child of the fork server, with Popen's `pid` and `poll`.
 
-    def __init__(self, argv, env, log):
+    It runs in the log's folder, and in the network of process `beside` if one is given.
+    """
+
+    def __init__(self, argv, env, log, beside=None):
         log.write_bytes(b"")
-        arguments = (argv, {**env, **THREADS}, log, log.parent)
+        arguments = (argv, {**env, **THREADS}, log, beside)
         self._child = _fork_server().Process(target=_run, args=arguments)
         self._child.start()
         self.pid = self._child.pid
@@ -34,7 +38,27 @@ class Forked:
 
 class Engine(engine.Engine):
     def _launch(self, argv, env):
-        return Forked(argv, env, self.log) if engine.on_cpu() else super()._launch(argv, env)
+        return launch(argv, env, self.log)
+
+
+def launch(argv, env, log, beside=None):
+    """Start a `python -m ...` that uses vLLM, as the leader of a new process group."""
+    if engine.on_cpu():
+        return Forked(argv, env, log, beside)
+    with log.open("wb") as output:
+        return subprocess.Popen(
+            [*(entering(beside) if beside else ()), *argv],
+            env=env,
+            cwd=log.parent,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+
+
+def entering(pid):
+    """The start of a command that runs in the user and network namespaces of a process."""
+    return ["nsenter", f"--target={pid}", "--user", "--net", "--preserve-credentials"]
 
 
 @functools.cache

@@ -4,6 +4,7 @@ Nothing of the pool is imported here, so each engine finds and loads the plugin 
 """
 
 import atexit
+import ctypes
 import functools
 import gc
 import importlib
@@ -45,10 +46,14 @@ gc.freeze()
 atexit.register(os._exit, 0)  # taking vLLM's modules apart is slow and noisy
 
 
-def run(argv, env, log, cwd):
+def run(argv, env, log, beside):
     """Become `python -m ...`, as if just started with these arguments and this environment."""
     os.setsid()
-    os.chdir(cwd)
+    os.chdir(log.parent)
+    for namespace in ("user", "net") if beside else ():
+        with open(f"/proc/{beside}/ns/{namespace}") as handle:
+            if ctypes.CDLL(None, use_errno=True).setns(handle.fileno(), 0):
+                raise OSError(ctypes.get_errno(), f"cannot enter the {namespace} namespace")
     with open(log, "ab") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)

@@ -1,0 +1,35 @@
+"""offline_llm MODEL CONFIG PROMPT...: answer with vLLM's `LLM` class, into answers.json."""
+
+import json
+import sys
+from pathlib import Path
+
+from vllm import LLM, SamplingParams
+from vllm.config import KVTransferConfig
+
+from vllm_kvpool.cli.engine import on_cpu
+
+if __name__ == "__main__":
+    model, config, *prompts = sys.argv[1:]
+    llm = LLM(
+        model,
+        kv_transfer_config=KVTransferConfig(**json.loads(config)),
+        dtype="float32" if on_cpu() else "auto",
+        enforce_eager=True,
+        enable_prefix_caching=False,
+        kv_cache_memory_bytes=1 << 27,
+        gpu_memory_utilization=0.1,
+    )
+    sampling = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0)
+    answers = []
+    for result in llm.generate(prompts, sampling):
+        output = result.outputs[0]
+        pairs = zip(output.token_ids, output.logprobs, strict=True)
+        answers.append(
+            {
+                "tokens": list(output.token_ids),
+                "logprobs": [step[token].logprob for token, step in pairs],
+                "cached_tokens": result.num_cached_tokens,
+            }
+        )
+    Path("answers.json").write_text(json.dumps(answers))

@@ -1,0 +1,215 @@
+"""The main job: a second engine hits on what the first saved, and answers as if it had computed."""
+
+import json
+import os
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from safetensors import safe_open
+
+from tests import models
+from tests.e2e.rig import TOLERANCE, assert_same, eventually, prompt, together
+from tests.engines import launch
+from vllm_kvpool.cli.engine import ENV, EngineError, connector, on_cpu
+
+
+class TestTwoEngines:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def engines(plain_and_pool):
+        rig, plain, pool = plain_and_pool
+        # Steps of 200 tokens end inside blocks, and the hashes of vLLM itself differ by seed.
+        first = rig.engine(plain, pool, "--max-num-batched-tokens=200", env={"PYTHONHASHSEED": "1"})
+        return first, rig.engine(plain, pool, env={"PYTHONHASHSEED": "2"}), pool
+
+    def test_the_second_engine_hits_on_every_whole_block(self, engines):
+        first, second, _ = engines
+        block = first.block
+        for length in (1, block - 1, block, block + 1, 2 * block, 3 * block - 1, 1025):
+            tokens = prompt(length)
+            assert first.hit(tokens) == 0
+            assert second.hit(tokens) == min(length - length % block, length - 1)
+
+    def test_a_hit_ends_where_the_prompts_part(self, engines):
+        first, second, _ = engines
+        block = first.block
+        tokens = prompt(4 * block + 1)
+        first.hit(tokens)
+        branch = tokens[: 2 * block + 5] + prompt(2 * block)
+        assert second.hit(branch) == 2 * block
+        assert first.hit(branch) == 4 * block
+
+    def test_a_batch_of_warm_and_cold_prompts_is_right(self, engines):
+        first, second, _ = engines
+        block = first.block
+        warm = [prompt(n * block + 7) for n in (1, 2, 3, 4)]
+        cold = [prompt(n * block + 7) for n in (1, 3)]
+        together(*(partial(first.ask, tokens) for tokens in warm))
+        first.settle()
+        answers = together(*(partial(second.ask, tokens) for tokens in [*warm, *cold, warm[-1]]))
+        assert [a.cached_tokens for a in answers] == [n * block for n in (1, 2, 3, 4, 0, 0, 4)]
+        second.settle()
+
+    @pytest.mark.parametrize("fields", [{"prompt_logprobs": 0}, {"echo": True, "logprobs": 0}])
+    def test_prompt_logprobs_fill_the_pool_and_never_read_it(self, engines, fields):
+        first, second, _ = engines
+        tokens = prompt(2 * first.block + 3)
+        expected = prompt_logprobs(first.plain, tokens, fields)
+        loaded = second.counting("loaded_tokens")
+        for engine in (first, second):
+            assert prompt_logprobs(engine, tokens, fields) == pytest.approx(expected, abs=TOLERANCE)
+            engine.settle()
+            assert loaded() == 0
+        assert second.hit(tokens) == 2 * first.block
+
+    def test_each_salt_hits_only_on_its_own(self, engines):
+        first, second, _ = engines
+        tokens = prompt(first.block + 1)
+        for salt in ("a", "b", None):
+            assert first.hit(tokens, cache_salt=salt) == 0
+            assert second.hit(tokens, cache_salt=salt) == first.block
+
+    def test_what_the_pool_has_is_not_written_again(self, engines):
+        first, second, _ = engines
+        tokens = prompt(3 * first.block + 1)
+        first.hit(tokens)
+        puts = partial(second.metric, "vllm:kvpool_operation_seconds_count", operation="put")
+        before = puts()
+        second.hit(tokens)
+        prompt_logprobs(second, tokens, {"prompt_logprobs": 0})  # computes every block again
+        second.settle()
+        assert puts() == before
+        second.hit(tokens + prompt(first.block))
+        assert puts() > before
+
+    def test_a_private_request_is_not_stored_and_may_still_hit(self, engines):
+        first, second, pool = engines
+        private = {"kv_transfer_params": {"kvpool_store": False}}
+        public = prompt(first.block + 1)
+        first.hit(public)
+        keys = set(pool.keys())
+        assert second.hit(public + prompt(2 * first.block), **private) == first.block
+        assert set(pool.keys()) == keys
+
+    def test_the_metrics_count_what_happened(self, engines):
+        first, second, _ = engines
+        block = first.block
+        tokens = prompt(3 * block + 1)
+        saved = first.counting("saved_tokens")
+        read = [second.counting(name) for name in ("lookup_tokens", "hit_tokens", "loaded_tokens")]
+        first.hit(tokens)
+        second.hit(tokens + prompt(block))
+        assert saved() == 3 * block
+        assert [grown() for grown in read] == [4 * block, 3 * block, 3 * block]
+        assert second.metric("vllm:kvpool_operation_bytes_sum", operation="get") > 0
+        assert second.metric("vllm:kvpool_breaker_state") == 0
+        for engine in (first, second):
+            assert engine.count("failures") == engine.count("dropped_saves") == 0
+
+    def test_the_log_names_the_store_and_one_fingerprint_and_has_no_complaint(self, engines):
+        first, second, pool = engines
+        where = pool.options.get("fs_storage_path") or pool.master.address
+        prints = set()
+        for engine in (first, second):
+            engine.hit(prompt(3))
+            lines = [line for line in engine.output().splitlines() if "] kvpool" in line]
+            assert sum(where in line for line in lines) == 1
+            assert not [line for line in lines if " WARNING " in line or " ERROR " in line]
+            prints |= {line.split("] ")[1] for line in lines if "kvpool fingerprint" in line}
+        assert len(prints) == 1
+
+
+def prompt_logprobs(engine, tokens, fields):
+    body = {"model": engine.model, "prompt": tokens, "max_tokens": 1, "temperature": 0, **fields}
+    choice = engine.post("/v1/completions", body)["choices"][0]
+    if "echo" in fields:
+        return choice["logprobs"]["token_logprobs"][1:]
+    steps = zip(tokens[1:], choice["prompt_logprobs"][1:], strict=True)
+    return [step[str(token)]["logprob"] for token, step in steps]
+
+
+@pytest.mark.parametrize("backend", ["file", "mooncake"])
+def test_the_pool_extends_a_hit_in_the_engines_own_prefix_cache(rig, gqa, backend):
+    pool = rig.pool(backend)
+    first = rig.engine(gqa, pool, "--enable-prefix-caching")
+    # One process for the scheduler and the worker, as an NPU engine has at TP=1.
+    one_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    second = rig.engine(gqa, pool, "--enable-prefix-caching", env=one_process)
+    block = first.block
+    tokens = prompt(5 * block + 1)
+    assert second.hit(tokens[: 2 * block + 1]) == 0
+    assert first.hit(tokens) == 2 * block
+    assert second.hit(tokens) == 5 * block
+    assert second.count("loaded_tokens") == 3 * block
+    assert second.hit(tokens) == 5 * block
+    assert second.count("loaded_tokens") == 3 * block
+
+
+def test_a_prompt_far_larger_than_the_staging_memory_is_saved_and_loaded(rig, gqa):
+    engine = rig.engine(gqa, rig.pool(), staging_size="3MB")
+    tokens = prompt(4097)
+    assert engine.hit(tokens) == 0
+    assert engine.hit(tokens) == 4096
+
+
+def test_one_greeting_through_file_store_connector_leaves_a_file_and_hits(rig, gqa):
+    pool = rig.pool()
+    pool.options.pop("backend")
+    engine = rig.engine(gqa, pool, kv={"kv_connector": "FileStoreConnector"})
+    greeting = "Hello, how are you?"
+    assert engine.hit(greeting) == 0
+    assert pool.files()
+    for file in pool.files():
+        with safe_open(file, "np") as stored:
+            assert stored.keys()
+    assert engine.hit(greeting) == 3
+    tokens = prompt(engine.block + 9)
+    assert [engine.hit(tokens), engine.hit(tokens)] == [0, len(tokens) - 1]
+
+
+def test_with_no_option_at_all_the_pool_is_a_private_folder_in_the_users_cache(rig, gqa):
+    pool = rig.pool()
+    pool.options, pool.env = {}, {"XDG_CACHE_HOME": str(pool.folder)}
+    engine = rig.engine(gqa, pool)
+    tokens = prompt(engine.block + 1)
+    assert [engine.hit(tokens), engine.hit(tokens)] == [0, engine.block]
+    (root,) = pool.folder.iterdir()
+    assert pool.files()
+    assert root.stat().st_mode & 0o077 == 0
+
+
+def test_an_offline_llm_shares_with_a_server_through_the_module_path(rig, gqa):
+    pool = rig.pool()
+    server = rig.engine(gqa, pool)
+    warm, cold = prompt(2 * server.block + 1), prompt(3 * server.block + 1)
+    server.hit(warm)
+    config = connector(**pool.options)
+    config["kv_connector_module_path"] = "vllm_kvpool.ascend_store.connector"
+    argv = [sys.executable, "-m", "offline_llm", gqa.model, json.dumps(config)]
+    env = os.environ | ENV | {"PYTHONPATH": str(Path(__file__).parent)}
+    if on_cpu():
+        env["VLLM_PLUGINS"] = ""  # an NPU needs its platform plugin
+    log = rig.path("offline.log")
+    script = launch([*argv, models.spell(warm), models.spell(cold)], env, log)
+    eventually(lambda: script.poll() is not None, "the script ends")
+    assert script.poll() == 0, log.read_text()
+    answers = json.loads((log.parent / "answers.json").read_text())
+    for answer, tokens in zip(answers, (warm, cold), strict=True):
+        assert_same(SimpleNamespace(**answer), gqa.complete(tokens, 4))
+    assert [answer["cached_tokens"] for answer in answers] == [2 * server.block, 0]
+    assert server.hit(cold) == 3 * server.block
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fs_capacty": "1GB"}, "fs_capacty='1GB'.*Did you mean 'fs_capacity'"),
+        ({"fs_capacity": "plenty"}, "fs_capacity.*'plenty'.*GB"),
+    ],
+)
+def test_a_bad_setting_stops_start_up_with_its_name_value_and_fix(rig, gqa, options, message):
+    with pytest.raises(EngineError, match=message):
+        rig.engine(gqa, rig.pool(), **options)
