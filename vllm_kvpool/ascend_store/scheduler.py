@@ -236,7 +236,9 @@ class PoolScheduler:
         kept = cursor and not cursor.failed and self._roster.state < State.NO_SAVES
         tokens = cursor.promised if cursor and kept else None
         hint = requests.Hint(self._roster.signature, tokens)
-        return {requests.HINT_FIELD: msgspec.to_builtins(hint)}
+        # These replace the client's own on the way to the decoder, which may save too.
+        private = {} if tracked.params.may_store else {requests.STORE_FIELD: False}
+        return {requests.HINT_FIELD: msgspec.to_builtins(hint), **private}
 
     def _forget(self, tracked: _Tracked) -> None:
         request_id = tracked.request.request_id
