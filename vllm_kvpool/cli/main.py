@@ -6,6 +6,7 @@ is imported, and `--json` is added for it.
 
 import argparse
 import importlib
+import io
 import json
 import os
 import sys
@@ -25,7 +26,13 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """0: done. 1: the pool or a check failed. 2: the command line or a setting is wrong."""
     argv = sys.argv[1:] if argv is None else argv
-    args = _parser(argv).parse_args(argv)
+    try:
+        args = _parser(argv).parse_args(argv)
+    except ImportError as error:  # above all, an extension built for another Python or host
+        print(f"kvpool: {error}. Reinstall vllm-kvpool on this host with pip.", file=sys.stderr)
+        return 1
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a namespace may be in any script
     try:
         code = int(args.run(args))
         sys.stdout.flush()

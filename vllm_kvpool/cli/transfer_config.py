@@ -18,7 +18,7 @@ _FIELDS = frozenset(
 )
 
 
-def add_argument(parser: argparse.ArgumentParser) -> None:
+def add_argument(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--kv-transfer-config",
         metavar="JSON",
@@ -28,8 +28,18 @@ def add_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def settings(args: argparse.Namespace) -> config.Settings:
-    """The settings of the one pool connector in the JSON, which may be under MultiConnector."""
     top = read(args)
+    pool = pool_of(top)
+    return config.parse(
+        pool.get("kv_connector_extra_config"),
+        connector=pool["kv_connector"],
+        role=pool.get("kv_role", ""),
+        nested=pool is not top,
+    )
+
+
+def pool_of(top: Any) -> dict[str, Any]:
+    """The one pool connector in the JSON, which may be under MultiConnector."""
     pools = [entry for entry in _connectors(top) if entry.get("kv_connector") in CONNECTORS]
     if len(pools) != 1:
         names = ", ".join(repr(entry.get("kv_connector")) for entry in _connectors(top))
@@ -37,13 +47,7 @@ def settings(args: argparse.Namespace) -> config.Settings:
             f"--kv-transfer-config must name one pool, but its kv_connector is {names or 'missing'}"
             f". Use {CONNECTORS[0]} or {CONNECTORS[1]}, once."
         )
-    (pool,) = pools
-    return config.parse(
-        pool.get("kv_connector_extra_config"),
-        connector=pool["kv_connector"],
-        role=pool.get("kv_role", ""),
-        nested=pool is not top,
-    )
+    return pools[0]
 
 
 def read(args: argparse.Namespace) -> Any:

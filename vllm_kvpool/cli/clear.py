@@ -1,0 +1,73 @@
+"""`kvpool clear`: remove what the pool wrote. Running engines recompute what they then miss."""
+
+import argparse
+import json
+import sys
+from contextlib import suppress
+from typing import Any
+
+from vllm_kvpool import keys
+from vllm_kvpool.cli import transfer_config
+from vllm_kvpool.cli.store import Store, printable
+from vllm_kvpool.errors import ConfigError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    transfer_config.add_argument(parser)
+    scope = parser.add_mutually_exclusive_group(required=True)
+    scope.add_argument("--namespace", metavar="NAME", help="one namespace; '' is the default one")
+    scope.add_argument("--all", action="store_true", help="every namespace")
+    parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = transfer_config.settings(args)
+    context = settings.context(serving=False)
+    prefix = keys.PREFIX if args.all else keys.namespace_prefix(args.namespace)
+    scope = "all namespaces" if args.all else f"namespace {args.namespace!r}"
+    stores = [Store(name, context) for name in reversed(settings.backends)]
+    if not args.yes and not _confirmed(scope, stores):
+        raise OSError("nothing was removed")
+    # Slowest tier first, or a read would promote its objects into a tier just cleared.
+    reports = [_report(store, prefix) for store in stores][::-1]
+    if args.json:
+        print(json.dumps({"stores": reports}))
+    else:
+        for report in reports:
+            if report["removed"] or not report["error"]:
+                done = f"Removed {report['removed']:,} objects of {scope} from {report['store']}"
+                print(printable(done))
+            if report["error"]:
+                print(f"kvpool clear: {printable(report['error'])}", file=sys.stderr)
+    return int(any(report["error"] for report in reports))
+
+
+def _confirmed(scope: str, stores: list[Store]) -> bool:
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise ConfigError("there is no terminal to ask on. Add --yes to go ahead.")
+    where = printable(" and ".join(store.backend.describe() for store in stores))
+    print(f"Remove {scope} from {where}? [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _report(store: Store, prefix: str) -> dict[str, Any]:
+    where = store.backend.describe()
+    report: dict[str, Any] = {"backend": store.name, "store": where, "removed": 0, "error": None}
+    listed = False
+    try:
+        with store:
+            with suppress(NotImplementedError):  # page by page, no pool is too large for a deadline
+                for page in store.pages(prefix):
+                    store.require("remove", store.batch("remove", [entry.key for entry in page]))
+                    report["removed"] += len(page)
+                listed = True
+            report["removed"] += store.call("clear", lambda: store.backend.clear(prefix))
+    except NotImplementedError:
+        if not listed:
+            report["error"] = (
+                f"{store.name} can neither list nor clear the pool's objects. Give the engines a "
+                'new "namespace", and let the store evict the old one.'
+            )
+    except OSError as error:
+        report["error"] = f"{error}. Run `kvpool doctor`."
+    return report

@@ -1,0 +1,109 @@
+"""`kvpool stats`: what a pool holds."""
+
+import argparse
+import json
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_kvpool import keys, objects
+from vllm_kvpool.backends import Context, Entry, Outcome
+from vllm_kvpool.backends.units import format_size
+from vllm_kvpool.cli import transfer_config
+from vllm_kvpool.cli.store import Store, printable
+
+_SAMPLES = 4  # objects tried for a group's labels, since one may be evicted or damaged
+
+
+@dataclass
+class _Group:
+    """The objects of one namespace and fingerprint."""
+
+    objects: int = 0
+    size: int = 0
+    samples: list[Entry] = field(default_factory=list)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    transfer_config.add_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = transfer_config.settings(args)
+    reports = [_report(name, settings.context(serving=False)) for name in settings.backends]
+    print(json.dumps({"stores": reports}) if args.json else "\n\n".join(map(_text, reports)))
+    return int(any(report["error"] for report in reports))
+
+
+def _report(name: str, context: Context) -> dict[str, Any]:
+    report: dict[str, Any] = {"backend": name, "store": name}
+    report |= dict.fromkeys(("used_bytes", "capacity_bytes", "contents", "error"))
+    try:
+        with Store(name, context) as store:
+            report["store"], started = store.backend.describe(), time.monotonic()
+            try:
+                report["contents"] = _contents(store)
+            except NotImplementedError as error:
+                report["error"] = f"{name} cannot list its objects. {error}".strip()
+            if usage := store.usage(2 * (time.monotonic() - started)):  # it may list them again
+                report |= usage._asdict()
+    except OSError as error:
+        report["error"] = f"{error}. Run `kvpool doctor`."
+    return report
+
+
+def _contents(store: Store) -> list[dict[str, Any]]:
+    groups: dict[str, _Group] = defaultdict(_Group)
+    for page in store.pages(keys.PREFIX):
+        for entry in page:
+            group = groups[":".join(entry.key.split(":")[:3])]
+            group.objects += 1
+            group.size += entry.size
+            if len(group.samples) < _SAMPLES and entry.size > objects.HEADER_BYTES:
+                group.samples.append(entry)
+    sizes = [entry.size for group in groups.values() for entry in group.samples]
+    buffer = store.buffer(max(sizes, default=1))
+    rows = []
+    for prefix, group in sorted(groups.items(), key=lambda item: (-item[1].size, item[0])):
+        labels = _labels(store, group.samples, buffer)
+        rows.append(
+            {
+                "model": labels and labels.model,
+                "namespace": labels and labels.namespace,
+                "fingerprint": prefix.split(":")[-1],
+                "objects": group.objects,
+                "bytes": group.size,
+            }
+        )
+    return rows
+
+
+def _labels(store: Store, samples: list[Entry], buffer: memoryview) -> objects.Labels | None:
+    """None also for `zero_copy` objects, which have no header."""
+    for key, size in samples:
+        found = store.batch("get", [key], [buffer[:size]]) == [Outcome.OK]
+        if found and (labels := objects.read_labels(buffer)):
+            return labels
+    return None
+
+
+def _text(report: dict[str, Any]) -> str:
+    lines = [report["store"]]
+    if (capacity := report["capacity_bytes"]) is not None:
+        used = report["used_bytes"]
+        share = f" ({used / capacity:.0%})" if capacity else ""
+        lines.append(f"{format_size(used)} of {format_size(capacity)} used{share}")
+    if report["contents"]:
+        table = [("MODEL", "NAMESPACE", "FINGERPRINT", "OBJECTS", "SIZE")]
+        for row in report["contents"]:
+            namespace = "?" if row["namespace"] is None else row["namespace"] or "(default)"
+            cells = row["fingerprint"], f"{row['objects']:,}", format_size(row["bytes"])
+            table.append((printable(row["model"] or "?"), printable(namespace), *cells))
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    elif report["contents"] is not None:
+        lines.append("The pool is empty.")
+    if report["error"]:
+        lines.append(f"error: {report['error']}")
+    return "\n".join(map(printable, lines))
