@@ -12,6 +12,8 @@
 #include <memory>
 #include <string>
 
+#include "gil.h"
+
 namespace nb = nanobind;
 
 namespace {
@@ -41,23 +43,6 @@ std::string path_of(nb::handle path) {
   return nb::steal<nb::bytes>(bytes).c_str();
 }
 
-template <class Work>
-void without_gil(Work work) {
-  PyThreadState* state = PyEval_SaveThread();
-  std::exception_ptr failure;
-  try {
-    work();
-  } catch (const std::exception&) {
-    failure = std::current_exception();
-  }
-  try {
-    PyEval_RestoreThread(state);
-  } catch (...) {  // Python is exiting and ends this daemon thread; unwinding would abort.
-    for (;;) pause();
-  }
-  if (failure) std::rethrow_exception(failure);
-}
-
 // `call(index, path)` gives a result, or -1 with errno set.
 template <class Call>
 Results for_each(nb::handle objects, std::initializer_list<size_t> lengths, Call call) {
@@ -67,12 +52,11 @@ Results for_each(nb::handle objects, std::initializer_list<size_t> lengths, Call
     if (length != paths.size()) throw nb::value_error("the lists differ in length");
   }
   Results results(paths.size());
-  without_gil([&] {
-    for (size_t i = 0; i < paths.size(); ++i) {
-      const int64_t result = call(i, paths[i].c_str());
-      results[i] = result < 0 ? -errno : result;
-    }
-  });
+  const kvpool::WithoutGil released;
+  for (size_t i = 0; i < paths.size(); ++i) {
+    const int64_t result = call(i, paths[i].c_str());
+    results[i] = result < 0 ? -errno : result;
+  }
   return results;
 }
 
@@ -149,7 +133,8 @@ nb::list scan(nb::handle folder) {
   const std::string path = path_of(folder);
   std::vector<File> files;
   int error = 0;
-  without_gil([&] {
+  {
+    const kvpool::WithoutGil released;
     const std::unique_ptr<DIR, int (*)(DIR*)> listing(opendir(path.c_str()), closedir);
     while (const dirent* entry = listing ? (errno = 0, readdir(listing.get())) : nullptr) {
       struct stat status;
@@ -159,7 +144,7 @@ nb::list scan(nb::handle folder) {
       }
     }
     error = errno;
-  });
+  }
   if (error && error != ENOENT && error != ESTALE) {
     errno = error;
     PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, folder.ptr());

@@ -128,11 +128,12 @@ class Tiers(Backend):
             left = [key for key in left if answers[-1][key] is not Outcome.OK]
         best = self._best(keys, answers)
         served = [key for key, outcome in zip(keys, best, strict=True) if outcome is Outcome.OK]
+        # From before the load began, so that its closing touch can still put a prefix in order.
+        used = time.time_ns() - int(self.context.transfer_timeout_s * 1e9)
         for tier, answer in zip(self._tiers, answers, strict=True):
             tier.guard.start("remove", [k for k in served if answer.get(k) is Outcome.DAMAGED])
             absent = [key for key in served if answer.get(key) is Outcome.ABSENT]
-            values, used_ns = [buffers[key] for key in absent], [time.time_ns()] * len(absent)
-            if call := tier.start_put(absent, values, used_ns):
+            if call := tier.start_put(absent, [buffers[k] for k in absent], [used] * len(absent)):
                 self._promotions.add(call.future)
                 call.future.add_done_callback(self._promotions.discard)
         return best

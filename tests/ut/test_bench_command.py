@@ -2,9 +2,12 @@ import gzip
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 
 import pytest
 
@@ -103,6 +106,20 @@ def test_a_failed_load_is_an_error_and_leaves_nothing(bench, model, tmp_path, mo
     args = store(fs_storage_path=tmp_path / "pool")
 
     assert "a load failed" in bench(*args, "--model", model(GQA), code=1)
+    assert not any((tmp_path / "pool").iterdir())
+
+
+def test_a_run_that_is_told_to_stop_leaves_nothing(bench, model, tmp_path, monkeypatch):
+    put = FileBackend.put
+
+    def stop_and_put(*args):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+        time.sleep(0.1)
+        return put(*args)
+
+    monkeypatch.setattr(FileBackend, "put", stop_and_put)
+    bench(*store(fs_storage_path=tmp_path / "pool"), "--model", model(GQA), code=130)
+    time.sleep(0.2)
     assert not any((tmp_path / "pool").iterdir())
 
 

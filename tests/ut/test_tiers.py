@@ -1,6 +1,7 @@
 import threading
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -113,11 +114,12 @@ def test_writes_touches_and_removals_reach_every_tier(tiers, fast, slow, tmp_pat
 def test_a_read_takes_the_first_tier_that_has_the_object_and_promotes_it(tiers, fast, slow):
     put(fast, ["a"])
     slow.put(["a", "b"], [value("stale"), value("b")], [1, 1])
-    into = [value("") for _ in range(3)]
+    into, began_ns = [value("") for _ in range(3)], time.time_ns()
 
     assert tiers.exists(["c", "b", "a"]) == tiers.get(["c", "b", "a"], into) == [ABSENT, OK, OK]
     assert into[1:] == [value("b"), value("a")]
     eventually(lambda: is_served(fast, "b"))
+    assert next(Path(fast.root).rglob("b.safetensors")).stat().st_mtime_ns < began_ns
 
 
 def test_a_cut_copy_is_passed_over_and_replaced(tiers, fast, slow):

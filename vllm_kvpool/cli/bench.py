@@ -5,13 +5,15 @@ import ctypes
 import json
 import os
 import shutil
+import signal
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from queue import Empty
 from typing import Any
 
 from tqdm import tqdm
@@ -41,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=ITEM_BYTES, help="of the KV cache (default: the model's)")
     add("--block-size", type=_count, metavar="N", help="in tokens (default: 128; 512 in a trace)")
     speed = parser.add_argument_group("measuring a backend")
-    transfer_config.add_argument(speed)  # type: ignore[arg-type]
+    transfer_config.add_argument(speed)
     add = speed.add_argument
     add("--tp", type=_count, default=1, metavar="N", help="measure one of N ranks (default: 1)")
     add("--tokens", type=_count, default=4096, metavar="N", help="in the prompt (default: 4096)")
@@ -54,6 +56,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
+    try:
+        _report(args)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    return 0
+
+
+def _report(args: argparse.Namespace) -> None:
     shape = read_shape(args.model, args.dtype)
     if args.trace:
         figure = args.plot and trace.new_figure(args.plot)
@@ -68,7 +79,6 @@ def run(args: argparse.Namespace) -> int:
     else:
         result = _measure(args, shape)
         print(json.dumps(result) if args.json else _table(result))
-    return 0
 
 
 def _measure(args: argparse.Namespace, shape: Shape) -> dict[str, Any]:
@@ -94,7 +104,13 @@ def _measure(args: argparse.Namespace, shape: Shape) -> dict[str, Any]:
 
         def move(operation: str, job: Job) -> None:
             getattr(transfers, operation)(job, prefix, device.fence())
-            if failure := transfers.results.get().failure:
+            try:
+                failure = transfers.results.get().failure
+            except KeyboardInterrupt:
+                with suppress(Empty):  # or the job would write on after the clean-up
+                    transfers.results.get(timeout=settings.transfer_timeout_s)
+                raise
+            if failure:
                 reason = backend.last_error or "try fewer --tokens, or run kvpool doctor"
                 raise OSError(f"a {operation} failed ({failure}): {reason}")
 
