@@ -56,8 +56,9 @@ const std::vector<const Kernel*>& kernels() {
     std::vector<const Kernel*> found;
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("sse4.2") && __builtin_cpu_supports("pclmul")) {
-      if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq")) {
-        found.push_back(&kAvx512);
+      if (__builtin_cpu_supports("vpclmulqdq")) {
+        if (__builtin_cpu_supports("avx512f")) found.push_back(&kAvx512);
+        if (__builtin_cpu_supports("avx2")) found.push_back(&kAvx2);
       }
       found.push_back(&kPclmul);
     }

@@ -30,7 +30,7 @@ struct Kernel {
   void (*fence)();
 };
 
-extern const Kernel kAvx512, kPclmul, kPmull;
+extern const Kernel kAvx512, kAvx2, kPclmul, kPmull;
 
 // Those that this CPU can run, fastest first.
 const std::vector<const Kernel*>& kernels();

@@ -306,7 +306,11 @@ def test_the_fastest_kernel_that_the_cpu_has_is_chosen(report):
         expected = ["pmull", "portable"]
     else:
         flags = set(Path("/proc/cpuinfo").read_text().split())
-        needs = {"avx512": {"avx512f", "vpclmulqdq"}, "pclmul": {"sse4_2", "pclmulqdq"}}
+        needs = {
+            "avx512": {"avx512f", "vpclmulqdq"},
+            "avx2": {"avx2", "vpclmulqdq"},
+            "pclmul": {"sse4_2", "pclmulqdq"},
+        }
         expected = [*(name for name in needs if needs[name] <= flags), "portable"]
     assert list(report["cases"]) == expected
     assert report["default"] == expected[0]
