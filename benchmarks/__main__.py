@@ -1,0 +1,149 @@
+"""Run the benchmarks: print their tables, and write their JSON to build/bench/."""
+
+import argparse
+import json
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks import latency, replay, report
+from benchmarks.fleet import Fleet
+from benchmarks.report import Invalid, Table
+from vllm_kvpool.cli import trace as traces
+from vllm_kvpool.errors import ConfigError
+
+# In this order, each keeps engines of the one before.
+DEFAULT = ("overhead", "ttft", "handoff", "replay", "growth", "datapath", "files", "capacity")
+SECTIONS = (*DEFAULT[:3], "handoff-mooncake", *DEFAULT[3:])
+CAPACITIES = ("3000", "10000", "30000")  # in blocks
+
+
+def main() -> int:
+    args = _arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engines are stopped
+    folder = report.RESULTS / "smoke" if args.smoke else report.RESULTS
+    print("{cpu}, {cores} cores, {memory_gib} GiB, vLLM {vllm}".format(**report.machine()))
+    if args.smoke:
+        print("A smoke run: it shows that the benchmarks work, and its figures mean nothing.")
+    missed, failed = [], []
+    with Fleet(folder / "logs", smoke=args.smoke) as fleet:
+        for section in args.sections:
+            started, tables = time.monotonic(), []
+            print(f"\n== {section}", flush=True)
+            (folder / f"{section}.json").unlink(missing_ok=True)
+            result: dict[str, Any] = {"tables": tables}
+            try:
+                for table in _run(section, fleet, args.trace, result):
+                    print(table, flush=True)
+                    tables.append(table)
+            except (Invalid, OSError, subprocess.CalledProcessError) as error:
+                print(f"{section} failed: {error}\nLogs are in {fleet.logs}.", file=sys.stderr)
+                failed.append(section)
+                fleet.only()
+                continue
+            report.write(folder, section, result)
+            checks = [check for table in tables for check in table.checks]
+            missed += [f"{section}: {check['name']}" for check in checks if check["met"] is False]
+            print(f"\n{section} took {time.monotonic() - started:.0f} s", flush=True)
+    print(f"\nResults are in {folder}.")
+    for line in [f"Missed, {name}" for name in missed] + [f"Failed: {name}" for name in failed]:
+        print(line)
+    return 1 if failed else 0
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("sections", nargs="*", metavar="section", help=f"any of {', '.join(SECTIONS)}")
+    add("--trace", type=Path, metavar="FILE", help="in Mooncake's format, for replay and capacity")
+    add("--smoke", action="store_true", help="check the benchmarks: a tiny model and one round")
+    args = parser.parse_args()
+    if unknown := [name for name in args.sections if name not in SECTIONS]:
+        parser.error(f"no section named {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
+    if "capacity" in args.sections and not args.trace:
+        parser.error("capacity needs --trace FILE")
+    if args.trace:
+        try:
+            traces.read(args.trace)
+        except ConfigError as error:
+            parser.error(str(error))
+    chosen = args.sections or [name for name in DEFAULT if args.trace or name != "capacity"]
+    args.sections = [name for name in SECTIONS if name in chosen]
+    return args
+
+
+def _run(section: str, fleet: Fleet, trace: Path | None, result: dict[str, Any]) -> Iterator[Table]:
+    """A section that is another program puts that program's JSON into `result`."""
+    match section:
+        case "overhead" | "ttft" | "handoff":
+            return getattr(latency, section)(fleet)
+        case "handoff-mooncake":
+            return latency.handoff(fleet, "own")
+        case "replay":
+            return replay.replay(fleet, trace)
+    fleet.only()
+    match section:
+        case "growth":
+            from benchmarks.growth import growth  # it imports vLLM
+
+            return growth(fleet.smoke)
+        case "datapath":
+            return _datapath(result, *["--rounds=1", "--mib=16"] * fleet.smoke)
+        case "files":
+            return _files(result, *["--files=20000"] * fleet.smoke)
+    return _capacity(result, trace, CAPACITIES[:1] if fleet.smoke else CAPACITIES)
+
+
+def _json_of(module: str, *arguments: str) -> Any:
+    argv = [sys.executable, "-m", module, *arguments, "--json"]
+    return json.loads(subprocess.run(argv, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def _datapath(result: dict[str, Any], *arguments: str) -> Iterator[Table]:
+    from benchmarks import datapath
+
+    result |= _json_of("benchmarks.datapath", *arguments)
+    ratios, targets = {}, {}
+    for case in result["cases"]:
+        print(datapath.table(case))
+        for row in (row for row in case["operations"] if row["target"]):
+            name = f"{case['case']}: {row['operation']}"
+            ratios[name], targets[name] = [row["ratio"]["median"]], row["target"]
+    table = Table("The rows above that have a target", "times the baseline", ratios)
+    for name, target in targets.items():
+        table.limit(name, at_most=target)
+    yield table
+
+
+def _files(result: dict[str, Any], *arguments: str) -> Iterator[Table]:
+    result |= _json_of("benchmarks.files", *arguments)
+    labels = [f"{files:,} files" for files in result["files"]]
+    for name, costs in result["cpu_us"].items():
+        samples = {f"{name}, {label}": [cost] for label, cost in zip(labels, costs, strict=True)}
+        table = Table(f"The file backend: {name}", "CPU us", samples)
+        table.ratio(*reversed(samples), at_most=1.5)
+        yield table
+
+
+def _capacity(
+    result: dict[str, Any], trace: Path | None, capacities: tuple[str, ...]
+) -> Iterator[Table]:
+    command = "vllm_kvpool.cli.main", "bench", f"--trace={trace}", "--capacity", *capacities
+    result |= _json_of(*command)
+    print(traces.table(result))
+    gaps = {
+        f"{row['blocks']:,} blocks": [100 * abs(row["ideal_lru_hit_rate"] - row["hit_rate"])]
+        for row in result["capacities"]
+    }
+    table = Table("The file backend's distance from ideal LRU", "points", gaps)
+    for label in gaps:
+        table.limit(label, at_most=1)
+    yield table
+
+
+if __name__ == "__main__":
+    sys.exit(main())
