@@ -67,11 +67,12 @@ class PoolPromMetrics(KVConnectorPromMetrics):
             self._recorders = sibling._recorders
             return
         for name, metric in METRICS.items():
-            kind, method, settings = {
+            kinds: dict[str, tuple[type, str, dict[str, Any]]] = {
                 "counter": (Counter, "inc", {}),
                 "gauge": (Gauge, "set", {"multiprocess_mode": "mostrecent"}),
                 "histogram": (Histogram, "observe", {"buckets": _BUCKETS.get(name.split("_")[-1])}),
-            }[metric.kind]
+            }
+            kind, method, settings = kinds[metric.kind]
             family = metric_types[kind](
                 name=f"vllm:kvpool_{name}",
                 documentation=metric.help,
