@@ -77,7 +77,9 @@ class Chain:
         start, end = (len(links) - 1) * step, count * step
         if start >= end:
             return
-        data, link = pack_tokens(self._tokens[start : end + self._lookahead]), links[-1]
+        # Slicing a long list costs more than packing it, so a whole prompt is packed as it is.
+        data = pack_tokens(self._tokens[start : end + self._lookahead] if start else self._tokens)
+        link = links[-1]
         for at in range(0, end - start, step):
             window = link + data[4 * at : 4 * (at + width)]
             if self._extras:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
@@ -83,8 +84,12 @@ def lookahead_tokens(vllm_config: Any) -> int:
     return int(speculation is not None and speculation.use_eagle())
 
 
-def may_read(request: Any) -> bool:
+def may_load(request: Any, vllm_config: Any) -> bool:
     """False for prompt logprobs, and whatever else needs every position computed."""
+    if request.num_preemptions and not HAS_HOOKS and vllm_config.max_concurrent_batches > 2:
+        return (
+            False  # its last token may be in flight, and 0.23 crashes if that ends it as it waits
+        )
     flags = ("skip_reading_prefix_cache", "skip_reading_external_kv")
     return not any(getattr(request, flag, False) for flag in flags)
 
@@ -101,30 +106,54 @@ def caller(class_name: str) -> Any:
 
 
 def backport_hooks(has_work: Callable[[], bool]) -> Any:
-    """Teach the 0.23 scheduler that is binding us what later ones know; return its manager.
-
-    It keeps stepping while we hold blocks, and restarts a request with several KV cache groups
-    whose load failed.
-    """
+    """Teach the 0.23 scheduler that is binding us what later ones know; return its manager."""
     scheduler = caller("Scheduler")
-    has_requests, handle_invalid = scheduler.has_requests, scheduler._handle_invalid_blocks
-    manager = scheduler.kv_cache_manager
-
-    def restart_failed(invalid: set[int], *_: Any) -> set[str]:
-        failed = {
-            request_id
-            for request_id, request in scheduler.requests.items()
-            if request.status.name == "WAITING_FOR_REMOTE_KVS"
-            and any(not invalid.isdisjoint(ids) for ids in manager.get_block_ids(request_id))
-        }
-        if not scheduler.recompute_kv_load_failures:
-            return failed
-        for request_id in failed:
-            scheduler.requests[request_id].num_computed_tokens = 0
-        scheduler.failed_recving_kv_req_ids |= failed
-        return set()
-
-    several = len(scheduler.kv_cache_config.kv_cache_groups) > 1
+    has_requests = scheduler.has_requests
     scheduler.has_requests = lambda: has_requests() or has_work()
-    scheduler._handle_invalid_blocks = restart_failed if several else handle_invalid
-    return manager
+    if len(scheduler.kv_cache_config.kv_cache_groups) > 1:
+        scheduler._handle_invalid_blocks = partial(_restart_failed_loads, scheduler)
+        _protect_local_hits(scheduler.kv_cache_manager.coordinator)
+    return scheduler.kv_cache_manager
+
+
+def _restart_failed_loads(scheduler: Any, invalid: set[int], *_: Any) -> set[str]:
+    tables = scheduler.kv_cache_manager.get_block_ids
+    failed = {
+        request_id
+        for request_id, request in scheduler.requests.items()
+        if request.status.name == "WAITING_FOR_REMOTE_KVS"
+        and any(not invalid.isdisjoint(ids) for ids in tables(request_id))
+    }
+    if not scheduler.recompute_kv_load_failures:
+        return failed
+    for request_id in failed:
+        scheduler.requests[request_id].num_computed_tokens = 0
+    scheduler.failed_recving_kv_req_ids |= failed
+    return set()
+
+
+def _protect_local_hits(coordinator: Any) -> None:
+    """0.23 allocates for a load group by group, so one group can be given a cached block that
+    the next is about to take as its hit. The load would then overwrite that hit."""
+    allocate, pool = coordinator.allocate_new_computed_blocks, coordinator.block_pool
+
+    def allocate_safely(
+        request_id: str,
+        new_computed_blocks: Any,
+        num_local_computed_tokens: int,
+        num_external_computed_tokens: int,
+    ) -> None:
+        tokens = num_local_computed_tokens, num_external_computed_tokens
+        hits = [
+            block
+            for own, blocks in zip(
+                coordinator.single_type_managers, new_computed_blocks, strict=True
+            )
+            for block in blocks[max(0, own.get_num_skipped_tokens(sum(tokens))) // own.block_size :]
+            if not block.is_null
+        ]
+        pool.touch(hits)
+        allocate(request_id, new_computed_blocks, *tokens)
+        pool.free_blocks(hits)
+
+    coordinator.allocate_new_computed_blocks = allocate_safely

@@ -53,7 +53,6 @@ class Ledger:
         self.next_id += 1
         if not load_tokens:
             self._cache.hold(_ids(job))
-            self._stats.record("held_blocks", self._cache.held)
 
     def report(self, result: Result) -> None:
         entry = self._entries[result.job_id]
@@ -63,7 +62,7 @@ class Ledger:
             entry.moved |= result.moved
         elif result.failure and entry.cursor:  # what is recomputed repairs the pool
             entry.cursor.loaded = range(0)
-            entry.cursor.saved = entry.cursor.due = entry.cursor.promised = 0
+            entry.cursor.saved = entry.cursor.promised = 0
         if entry.ranks_left:
             return
         del self._entries[result.job_id]
@@ -78,7 +77,6 @@ class Ledger:
         job, cache = entry.job, self._cache
         assert entry.cursor is not None
         cache.release(_ids(job))
-        self._stats.record("held_blocks", cache.held)
         if entry.failure:
             entry.cursor.failed = True
             self._stats.record("dropped_saves", 1, entry.failure)

@@ -18,6 +18,8 @@ from vllm_kvpool.keys import object_key
 logger = logging.getLogger("vllm.kvpool")
 
 FIRST_BATCH, MAX_BATCH = 64, 4096  # keys; a miss is cheap, and a long hit takes few calls
+_READABLE = (int(zmq.POLLIN), int(zmq.POLLIN | zmq.POLLOUT))
+_read_answer = msgspec.msgpack.Decoder(Answer).decode
 
 
 def _socket() -> "zmq.Socket[bytes]":
@@ -46,9 +48,9 @@ class LookupClient:
 
     def receive(self) -> list[Answer]:
         answers = []
-        while self._socket.poll(0):
-            with contextlib.suppress(msgspec.MsgspecError):
-                answers.append(msgspec.msgpack.decode(self._socket.recv(), type=Answer))
+        while self._socket.get(zmq.EVENTS) in _READABLE:
+            with contextlib.suppress(msgspec.MsgspecError, RecursionError):
+                answers.append(_read_answer(self._socket.recv()))
         return answers
 
     def close(self) -> None:

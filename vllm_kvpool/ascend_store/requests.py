@@ -71,7 +71,7 @@ def identify(
     return Identity(
         Chain(
             digest(epoch, salt or None, lookahead),
-            request.all_token_ids,
+            request._all_token_ids,  # the list itself; its read-only wrapper is slow to pack
             step,
             lookahead,
             None if plain else lambda start, end: _extras(request, start, end),

@@ -23,7 +23,6 @@ class Cursor:
     limit: int  # nothing past this is ever saved
     tail_end: int  # where the prompt's objects end, if its tail is still to save; else 0
     saved: int = 0
-    due: int = 0  # no job can start until this many tokens are computed
     loaded: range = range(0)
     states: set[int] = field(default_factory=set)  # boundaries whose recurrent state is final
     promised: int = 0  # the longest hit that the jobs so far make, if they succeed
@@ -47,10 +46,16 @@ class Cursor:
             return None
         return Job(job_id, groups, end, self.identity.used_ns, self.identity.adapter)
 
+    def due(self, cache: Cache) -> int | None:
+        """No job can start until this many tokens are final; None if none ever will."""
+        boundary = self.saved + cache.alignment
+        due = min(boundary, self.tail_end or boundary)
+        return due if due <= self.limit else None
+
     def behind(self, cache: Cache, final: int) -> bool:
         """Whether final tokens are left that a job should have."""
-        final = min(final, self.limit)
-        return final >= self.saved + cache.alignment or self.saved < self.tail_end <= final
+        due = self.due(cache)
+        return due is not None and due <= final
 
     def _blocks(self, cache: Cache, end: int) -> list[Blocks]:
         groups = []

@@ -41,6 +41,7 @@ class PoolScheduler:
 
     def __init__(self, vllm_config: Any, cache: Cache, settings: Settings, *, nested: bool) -> None:
         self._cache, self._settings, self._nested = cache, settings, nested
+        self._vllm_config = vllm_config
         self._lookahead = host.lookahead_tokens(vllm_config)
         self._speculates = vllm_config.speculative_config is not None
         self._produces = vllm_config.kv_transfer_config.is_kv_producer and not nested
@@ -60,7 +61,8 @@ class PoolScheduler:
         )
         self._tracked: dict[str, _Tracked] = {}
         self._admitted: dict[str, bool] = {}  # in this step; true if it did not wait for a load
-        self._saving: dict[str, _Tracked] = {}
+        self._due: dict[str, int] = {}  # `Cursor.due`, here so that a step scans no request
+        self._held = 0  # as last recorded
         self._plan = Plan(self._client.address)
         self._has_news = False
 
@@ -107,7 +109,7 @@ class PoolScheduler:
             self._loads.end(request.request_id)
             return 0
         theirs = self._nested and tracked.params.remote_prefill
-        if theirs or not self._settings.loads or not host.may_read(request):
+        if theirs or not self._settings.loads or not host.may_load(request, self._vllm_config):
             return 0
         if tracked.lookup is None:
             tracked.lookup = self._begin_lookup(tracked, local)
@@ -145,17 +147,26 @@ class PoolScheduler:
 
     def plan(self, output: Any) -> Plan:
         scheduled = output.num_scheduled_tokens
+        cached = output.scheduled_cached_reqs
+        computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
         for request_id, at_once in self._admitted.items():
             if request_id in scheduled:
-                self._start_running(self._tracked[request_id], at_once=at_once)
+                tracked = self._tracked[request_id]
+                computed[request_id] = tracked.request.num_computed_tokens
+                self._start_running(tracked, at_once=at_once)
         self._admitted.clear()
         if self._cache.recurrent:
             self._note_states(output)
-        for request_id in self._saving.keys() & scheduled.keys():
-            tracked = self._saving[request_id]
-            computed = tracked.request.num_computed_tokens + scheduled[request_id]
-            if computed >= tracked.cursor.due:  # type: ignore[union-attr]  # `_saving` has one
-                self._save(tracked, min(computed, tracked.request.num_tokens - self._lookahead))
+        for request_id, due in list(self._due.items()):
+            if (
+                request_id in computed
+                and (end := computed[request_id] + scheduled[request_id]) >= due
+            ):
+                tracked = self._tracked[request_id]
+                self._save(tracked, min(end, tracked.request.num_tokens - self._lookahead))
+        if self._held != self._cache.held:
+            self._held = self._cache.held
+            self.stats.record("held_blocks", self._held)
         self._has_news = False
         if not self._roster.fingerprint:
             return Plan(self._client.address)
@@ -172,11 +183,11 @@ class PoolScheduler:
         tracked.unverified = self._nested and at_once and start // align > tracked.local // align
         cursor.states = {start}  # a state that it starts from is copied, not overwritten
         if cursor.saved < (tail_end := self._tail_end(tracked)):
-            cursor.tail_end, cursor.due = tail_end, 0
+            cursor.tail_end = tail_end
         if tracked.unverified:
-            self._saving.pop(request.request_id, None)
+            self._due.pop(request.request_id, None)
         else:
-            self._saving[request.request_id] = tracked
+            self._due[request.request_id] = 0
 
     def _note_states(self, output: Any) -> None:
         """A recurrent block is overwritten in place until a step ends on its boundary. Where
@@ -185,7 +196,7 @@ class PoolScheduler:
             getattr(output, "kv_connector_block_state", None), "boundary_state_offloads", {}
         )
         for request_id, count in output.num_scheduled_tokens.items():
-            tracked = self._saving.get(request_id)
+            tracked = self._tracked.get(request_id)
             if tracked is None or tracked.cursor is None:
                 continue
             request, states = tracked.request, tracked.cursor.states
@@ -208,12 +219,11 @@ class PoolScheduler:
                 self.ledger.add(job, cursor)
                 self._plan.saves.append(job)
             if before == (cursor.saved, cursor.tail_end):  # no room; a later step tries again
-                return
-        cursor.due = min(
-            cursor.saved + self._cache.alignment, cursor.tail_end or requests.UNLIMITED
-        )
-        if cursor.due > cursor.limit:
-            self._saving.pop(tracked.request.request_id, None)
+                break
+        if due := cursor.due(self._cache):
+            self._due[tracked.request.request_id] = due
+        else:
+            self._due.pop(tracked.request.request_id, None)
 
     def finished(self, request: Any) -> dict[str, Any] | None:
         """Save what is left, while the request still has its blocks. Returns the hand-off hint."""
@@ -245,7 +255,7 @@ class PoolScheduler:
         if tracked.lookup:
             self._loads.cancel(tracked.lookup)
         self._loads.end(request_id)
-        self._saving.pop(request_id, None)
+        self._due.pop(request_id, None)
         del self._tracked[request_id]
 
     def update(self, report: Report) -> None:
