@@ -3,7 +3,7 @@
 PYTHON ?= python3
 ARGS ?=
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
-export PYTHON VLLM_WHEEL
+export PYTHON TRACE VLLM_WHEEL
 
 .PHONY: demo test bench soak test-npu check lint check-engines check-rest
 
@@ -17,7 +17,7 @@ test:
 
 bench:
 	scripts/setup.sh engine bench
-	$(IN_VENV) python -m benchmarks $(ARGS)
+	$(IN_VENV) python -m benchmarks $(if $(TRACE),--trace "$$TRACE") $(ARGS)
 
 soak:
 	scripts/setup.sh engine tests

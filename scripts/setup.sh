@@ -132,7 +132,9 @@ for part; do
         once aarch64_python
         ;;
     bench)
+        apt_install util-linux
         once bench_tools
+        benchmarks/install-lmcache.sh
         ;;
     host)
         python=$PYTHON

@@ -11,7 +11,9 @@ import importlib
 import multiprocessing
 import os
 import runpy
+import signal
 import sys
+import threading
 from pathlib import Path
 
 from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
@@ -54,6 +56,7 @@ def run(argv, env, log, beside):
         with open(f"/proc/{beside}/ns/{namespace}") as handle:
             if ctypes.CDLL(None, use_errno=True).setns(handle.fileno(), 0):
                 raise OSError(ctypes.get_errno(), f"cannot enter the {namespace} namespace")
+    threading.Thread(target=_die_with_the_tests, daemon=True).start()
     with open(log, "ab") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
@@ -65,3 +68,8 @@ def run(argv, env, log, beside):
     _python, _m, *sys.argv = argv
     sys.modules.pop(sys.argv[0], None)
     runpy.run_module(sys.argv[0], run_name="__main__")
+
+
+def _die_with_the_tests():
+    multiprocessing.parent_process().join()
+    os.killpg(0, signal.SIGKILL)
