@@ -87,9 +87,7 @@ def lookahead_tokens(vllm_config: Any) -> int:
 def may_load(request: Any, vllm_config: Any) -> bool:
     """False for prompt logprobs, and whatever else needs every position computed."""
     if request.num_preemptions and not HAS_HOOKS and vllm_config.max_concurrent_batches > 2:
-        return (
-            False  # its last token may be in flight, and 0.23 crashes if that ends it as it waits
-        )
+        return False  # 0.23 crashes if a token still in flight ends it while it waits
     flags = ("skip_reading_prefix_cache", "skip_reading_external_kv")
     return not any(getattr(request, flag, False) for flag in flags)
 
