@@ -188,11 +188,20 @@ def test_a_large_pool_evicts_old_objects_without_scanning_all(tmp_path, monkeypa
 
     pool = open_pool(tmp_path, 2000)
     assert not scanned
-    fill(pool, names("new", 50))
+    fill(pool, names("new", 40))
 
     assert len(scanned) < 450
     evicted = set(names("k", 2000)) - stored(tmp_path)
-    assert len(evicted) == 50 and evicted < set(names("k", 400))
+    assert len(evicted) == 40 and evicted < set(names("k", 400))
+
+
+def test_a_scan_that_runs_out_of_time_still_spares_new_objects(tmp_path, monkeypatch):
+    pool, keys = open_pool(tmp_path, 2000), names("k", 2000)
+    put(pool, keys)
+    monkeypatch.setattr(file_eviction, "_PATIENCE_S", 0)  # so each scan reads one bucket
+    fill(open_pool(tmp_path, 2000), names("new", 40))
+
+    assert len(stored(tmp_path) & set(keys[1500:])) == 500
 
 
 def test_only_the_pools_own_files_are_counted_evicted_or_cleared(tmp_path):

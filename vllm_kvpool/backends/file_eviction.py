@@ -21,9 +21,9 @@ from typing import NamedTuple
 from vllm_kvpool import _files
 from vllm_kvpool.backends.file_layout import BUCKETS, GONE, Folder, bucket_of
 
-_SAMPLE = 8192  # objects a scan; the order of eviction is exact in a pool of no more
-_SCANNED_PER_VICTIM = 16
-_MIN_VICTIMS = 64
+_SAMPLE = 8192  # objects a scan; the order of eviction is exact in a smaller pool
+_SCANNED_PER_VICTIM = 8
+_MIN_VICTIMS = 64  # from a pool that was seen whole, to spare it a scan for every put
 _AUDIT_EVERY_S = 60.0
 _PATIENCE_S = 1.0  # for one scan, and for shrinking a pool that is far over its capacity
 _LOCK_WAIT_S = 4.0
@@ -157,15 +157,17 @@ class Evictor:
         self._folder.sweep()
         deadline = time.monotonic() + _PATIENCE_S
         sample: list[tuple[int, str]] = []
+        least = _MIN_VICTIMS
         for _ in range(BUCKETS):
             found = self._folder.scan(ledger.cursor)
             sample += [(mtime_ns, key) for mtime_ns, key, _ in found]
             ledger.counts[ledger.cursor] = sum(size for _, _, size in found)
             ledger.cursor = (ledger.cursor + 1) % BUCKETS
             ledger.uncounted = max(0, ledger.uncounted - 1)
-            if len(sample) >= _SAMPLE or (sample and time.monotonic() > deadline):
+            if len(sample) + len(found) > _SAMPLE or (sample and time.monotonic() > deadline):
+                least = 1
                 break
-        self._victims = sorted(sample)[: max(_MIN_VICTIMS, len(sample) // _SCANNED_PER_VICTIM)]
+        self._victims = sorted(sample)[: max(least, len(sample) // _SCANNED_PER_VICTIM)]
         self._audit_at = time.monotonic() + _AUDIT_EVERY_S
 
     def _lock(self, fd: int) -> None:
