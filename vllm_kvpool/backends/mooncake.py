@@ -38,6 +38,7 @@ CODES = {
     -1700: (Outcome.FULL, "this tenant's quota is used up"),
     -1701: (Outcome.FAILED, "the master does not know this tenant_id"),
 }
+NO_ROOM, NO_MASTER = -200, (-900, -901)
 BAD_ARGUMENT = -600  # from a get: the object is larger than its buffer
 
 
@@ -57,6 +58,7 @@ class MooncakeBackend(DirectBackend):
         self._shared: Any = None  # vllm-ascend's holder of the process's one transfer engine
         self._placement: Any = None
         self._kv_addresses: list[int] = []
+        self._rejoining = False  # from losing the master until a put succeeds
 
     def describe(self) -> str:
         config = self.config
@@ -133,7 +135,7 @@ class MooncakeBackend(DirectBackend):
         elif self._ascend:
             settings |= self._ascend_settings()
         elif config.protocol == "tcp" and config.metadata_server == P2P and ":" not in host:
-            tcp = self._tcp = self._tcp or TcpEngine(host)
+            tcp = self._tcp = self._tcp or TcpEngine(host, self._client.abandoned)
             settings |= {"local_hostname": tcp.name, "engine": tcp.engine.get_engine()}
         return settings
 
@@ -200,7 +202,14 @@ class MooncakeBackend(DirectBackend):
 
     def put_spans(self, keys: Sequence[str], spans: Sequence[Sequence[Span]]) -> list[Outcome]:
         def write(store: Any, keys: list[str], spans: list[Sequence[Span]]) -> Any:
-            return store.batch_put_from_multi_buffers(keys, *_columns(spans), self._placement)
+            # A restarted master has no memory for a second or two, which is no new outage.
+            patience = time.monotonic() + self.context.transfer_timeout_s / 2
+            while True:
+                codes = store.batch_put_from_multi_buffers(keys, *_columns(spans), self._placement)
+                self._rejoining &= 0 not in codes
+                if not (self._rejoining and NO_ROOM in codes and time.monotonic() < patience):
+                    return codes
+                time.sleep(0.1)
 
         return [
             Outcome.OK if code == 0 else self._failure(code, loose)
@@ -274,6 +283,7 @@ class MooncakeBackend(DirectBackend):
 
     def _failure(self, code: int, loose: bool = False) -> Outcome:
         outcome, cause = CODES.get(code, (Outcome.FAILED, "Mooncake's own log says why"))
+        self._rejoining |= code in NO_MASTER
         if outcome is not Outcome.ABSENT:
             self.last_error = f"{cause} (Mooncake code {code})"
         return Outcome.ABANDONED if loose and code == TRANSFER_FAILED else outcome

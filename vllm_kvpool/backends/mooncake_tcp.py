@@ -6,6 +6,7 @@ engine, and sleeps meanwhile. Whatever it does not take on is left to the store.
 """
 
 import os
+import threading
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,10 +19,10 @@ TRANSFER_FAILED = -800
 
 
 class TcpEngine:
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, abandoned: threading.Event) -> None:
         from mooncake.engine import TransferEngine
 
-        self.engine = TransferEngine()
+        self.engine, self._abandoned = TransferEngine(), abandoned
         forced = "MC_FORCE_TCP" in os.environ
         os.environ.setdefault("MC_FORCE_TCP", "1")  # else it takes any NPU or RDMA card it finds
         try:
@@ -65,7 +66,8 @@ class TcpEngine:
         return memory[0].get_memory_descriptor().buffer_descriptor if len(memory) == 1 else None
 
     def _wait(self, read: int, started: float) -> bool:
-        """The transport's timeouts end every read."""
-        while (status := self.engine.transfer_check_status(read)) not in (1, -1):
+        """The transport's timeouts end every read. An abandoned one keeps its buffer for ever."""
+        check = self.engine.transfer_check_status
+        while self._abandoned.is_set() or (status := check(read)) not in (1, -1):
             time.sleep(min(POLL_S[0] + (time.monotonic() - started) / 20, POLL_S[1]))
         return bool(status == 1)

@@ -5,6 +5,7 @@ import ctypes
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 from vllm_kvpool.errors import ConfigError
 
 T = TypeVar("T")
-GOODBYE_S = 1.0  # how long `close` waits for a sign of life from the store
+GOODBYE_S = 1.0  # how long `close` waits for calls to end, and for a sign of life
 
 
 class Client:
@@ -21,10 +22,11 @@ class Client:
 
     def __init__(self, ping: Callable[[Any], bool]) -> None:
         self._ping = ping  # whether the store answers; releases the GIL
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._client: Any = None
         self._calls = 0
         self._closed = False
+        self.abandoned = threading.Event()  # after which nothing should enter native code
 
     def adopt(self, client: Any) -> None:
         self._client = client
@@ -43,14 +45,16 @@ class Client:
         finally:
             with self._lock:
                 self._calls -= 1
+                self._lock.notify_all()
 
     def close(self) -> None:
         with self._lock:
             client, self._client, self._closed = self._client, None, True
-        if client is None:
-            return
+            if client is None:
+                return
+            idle = self._lock.wait_for(lambda: not self._calls, GOODBYE_S)
         atexit.unregister(self.close)
-        if self._answers(client) and not self._calls:
+        if idle and self._answers(client):
             client.close()
             return
         # Its destructor and its exit handler would hang or crash, so neither may run: the
@@ -58,6 +62,8 @@ class Client:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(client))
         libc = ctypes.CDLL(None)
         libc.on_exit(libc._exit, None)
+        self.abandoned.set()
+        time.sleep(0.05)  # a thread that leaves native code while Python shuts down aborts it
 
     def _answers(self, client: Any) -> bool:
         answered = threading.Event()

@@ -32,8 +32,9 @@ class JsonFile:
             raise ConfigError(
                 f"{variable}={self.path!r} cannot be read: {error.strerror}. Name a readable file."
             ) from None
-        self._text = data.decode(json.detect_encoding(data), "surrogateescape")
-        self._text = re.sub(r"\r\n?", "\n", self._text)
+        self._text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data), "replace"))
+        if (at := self._text.find("\ufffd")) >= 0:
+            raise ConfigError(f"{self.path}, line {self._line(at)}: save the file as UTF-8.")
         try:
             self._values = json.loads(self._text)
         except json.JSONDecodeError as error:
@@ -53,8 +54,10 @@ class JsonFile:
         found = list(re.finditer(rf'"{re.escape(key)}"\s*:', self._text))
         if not found:
             return f"{self.path}: {key}"
-        line = self._text.count("\n", 0, found[-1].start()) + 1
-        return f"{self.path}, line {line}: {key}"
+        return f"{self.path}, line {self._line(found[-1].start())}: {key}"
+
+    def _line(self, at: int) -> int:
+        return self._text.count("\n", 0, at) + 1
 
     def raw(self, key: str, default: Any = None) -> Any:
         value = self._values.get(key)

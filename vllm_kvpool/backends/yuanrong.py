@@ -33,7 +33,8 @@ def client_settings(context: Context) -> dict[str, Any]:
     """From vllm-ascend 0.35's file, or else from the variables of 0.23."""
     timeouts = {
         "connect_timeout_ms": round(context.connect_timeout_s * 1000),
-        "request_timeout_ms": round(context.transfer_timeout_s * 1000),
+        # A put to a full worker fails only at this timeout, and the pool should hear why.
+        "request_timeout_ms": round(context.transfer_timeout_s * 1000 / 2),
     }
     if os.environ.get("YR_CONFIG_PATH"):
         file = JsonFile("YR_CONFIG_PATH", KEYS)
