@@ -9,6 +9,7 @@
 #include <stdexcept>
 
 #include "acl_runtime.h"
+#include "gil.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -64,7 +65,7 @@ template <Kind kind>
 void copy(Stream& stream, const Runs& runs, const std::vector<size_t>& blocks,
           const std::vector<Buffer>& buffers) {
   if (blocks.size() != buffers.size()) throw std::invalid_argument("each block needs one buffer");
-  nb::gil_scoped_release released;
+  WithoutGil released;
   Copies copies;
   for (size_t i = 0; i < blocks.size(); ++i) runs.add(copies, blocks[i], buffers[i]);
   stream.run(copies, kind);
@@ -75,7 +76,7 @@ void copy(Stream& stream, const Runs& runs, const std::vector<size_t>& blocks,
 
 NB_MODULE(_acl, m) {
   using namespace kvpool::acl;
-  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  using Unlocked = nb::call_guard<kvpool::WithoutGil>;
   nb::set_leak_warnings(false);  // Daemon threads may still hold a Stream at exit.
   m.attr("LIBRARIES") = std::vector<std::string>{"libacl_rt.so", "libascendcl.so"};
 

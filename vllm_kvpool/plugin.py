@@ -34,12 +34,8 @@ def register() -> None:
     if hasattr(factory, "_kvpool_names"):
         return
     names = claimed_names()
-    if "AscendStoreConnector" in names:
-        logger.info(
-            "kvpool: AscendStoreConnector is vllm-kvpool's (%s=1 selects vllm-ascend's)", _USE_HOST
-        )
-    else:
-        logger.info("kvpool: %s is set, so AscendStoreConnector is left to the host", _USE_HOST)
+    if "AscendStoreConnector" not in names:
+        logger.warning("kvpool: %s is set, so AscendStoreConnector is left to the host", _USE_HOST)
     for name in names:
         factory._registry[name] = functools.partial(_load, name)
 
@@ -54,5 +50,9 @@ def register() -> None:
     factory._kvpool_names = names
 
 
+@functools.cache
 def _load(name: str) -> Any:
+    # Not in `register`: vLLM 0.35 runs that before it has set up logging.
+    if name in _SHARED_NAMES:
+        logger.info("kvpool: %s is vllm-kvpool's (%s=1 selects vllm-ascend's)", name, _USE_HOST)
     return getattr(importlib.import_module(_MODULE), name)

@@ -4,16 +4,16 @@ Everything is read from the engine's config, so the scheduler and the workers ag
 """
 
 import dataclasses
-import hashlib
 import importlib.metadata
-import inspect
 import json
 import logging
 import os
 from typing import Any
 
+from vllm_kvpool.ascend_store import host
 from vllm_kvpool.config import Settings
 from vllm_kvpool.errors import ConfigError
+from vllm_kvpool.keys import digest
 
 logger = logging.getLogger("vllm.kvpool")
 
@@ -24,7 +24,8 @@ def check(vllm_config: Any, settings: Settings, nested: bool) -> Settings:
     """Raise `ConfigError`, or return the settings to run with. `nested`: under MultiConnector."""
     if vllm_config.device_config.device_type != "npu":
         return settings
-    role = _engine_role(vllm_config) if nested else vllm_config.kv_transfer_config.kv_role
+    # The host goes by the top-level role, whatever a child's own says.
+    role = host.caller("MultiConnector")._kv_transfer_config.kv_role if nested else settings.role
     if refusal := _unsupported(vllm_config, role):
         raise ConfigError(
             f"{refusal}. Turn it off, or set KVPOOL_USE_HOST_CONNECTOR=1 to use vllm-ascend's own "
@@ -47,10 +48,10 @@ def fingerprint_parts(vllm_config: Any) -> dict[str, str]:
     if vllm_config.device_config.device_type != "npu":
         return {}
     parts = {"vllm_ascend": importlib.metadata.version("vllm_ascend")}
-    # ModelSlim keeps its recipe beside the checkpoint's config, not in it.
-    if recipe := getattr(vllm_config.quant_config, "quant_description", None):
-        text = json.dumps(recipe, sort_keys=True, default=sorted)
-        parts["quant_description"] = hashlib.sha256(text.encode()).hexdigest()[:32]
+    draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
+    for name, model in (("model", vllm_config.model_config), ("draft", draft)):
+        if model is not None and model.quantization == "ascend":
+            parts[f"{name}_quant_description"] = _recipe_digest(model)
     if vllm_config.quant_config is not None:
         parts["fp8_mode"] = str((vllm_config.additional_config or {}).get("fp8_mode", "mxfp8"))
     # Quantizing one cache changes what later layers compute, also on other pipeline stages.
@@ -60,6 +61,15 @@ def fingerprint_parts(vllm_config: Any) -> dict[str, str]:
     if indexer_dtype := getattr(vllm_config.attention_config, "indexer_kv_dtype", None):
         parts["indexer_kv_dtype"] = str(indexer_dtype)
     return parts
+
+
+def _recipe_digest(model_config: Any) -> str:
+    """ModelSlim keeps its recipe beside config.json. The host's copy in `quant_config` will not
+    do: loading the model rewrites it, and only an engine of one process would see that."""
+    from vllm_ascend.quantization.utils import get_model_file
+
+    path = get_model_file(model_config.model, "quant_model_description.json", model_config.revision)
+    return digest(json.loads(path.read_bytes())).hex()[:32] if path else "in config.json"
 
 
 def _unsupported(config: Any, role: str) -> str | None:
@@ -72,8 +82,6 @@ def _unsupported(config: Any, role: str) -> str | None:
             return f"{name} is not supported: it keeps part of the KV outside the registered cache"
     if getattr(config.parallel_config, "enable_fault_tolerance", False):
         return "enable_fault_tolerance is not supported: the host restores only its own connectors"
-    if getattr(config.cache_config, "calculate_kv_scales", False):
-        return "calculate_kv_scales is not supported: each engine would scale its KV differently"
     if config.cache_config.cache_dtype == "mxfp8":
         return "kv_cache_dtype=mxfp8 is not supported: its scales span several tokens"
     if getattr(config.quant_config, "enable_c8_quant", False) and role != "kv_consumer":
@@ -117,17 +125,6 @@ def _cannot_recompute(config: Any, role: str) -> str | None:
             f"--max-num-batched-tokens above {MLAPO_MAX_TOKENS}"
         )
     return None
-
-
-def _engine_role(vllm_config: Any) -> str:
-    """The host goes by the outermost MultiConnector's role, which only the call stack shows."""
-    frame = inspect.currentframe()
-    role: str = vllm_config.kv_transfer_config.kv_role
-    while frame := frame and frame.f_back:
-        transfer = getattr(frame.f_locals.get("vllm_config"), "kv_transfer_config", None)
-        if transfer is not None and transfer.kv_connector == "MultiConnector":
-            role = transfer.kv_role
-    return role
 
 
 def _enabled(config: Any, name: str, default: bool = False) -> bool:

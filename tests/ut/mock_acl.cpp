@@ -1,0 +1,295 @@
+// A strict stand-in for CANN's runtime. Signatures, constants and limits follow acl_rt.h and
+// rt_error_codes.h; it shares no declaration with csrc/, so that a slip there fails here.
+//
+// The host cannot touch device memory, and a copy happens only once its stream is waited for.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+typedef int aclError;
+typedef void* aclrtStream;
+enum aclrtMemcpyKind {
+  ACL_MEMCPY_HOST_TO_HOST,
+  ACL_MEMCPY_HOST_TO_DEVICE,
+  ACL_MEMCPY_DEVICE_TO_HOST,
+  ACL_MEMCPY_DEVICE_TO_DEVICE,
+};
+enum aclrtMemLocationType { ACL_MEM_LOCATION_TYPE_HOST = 0, ACL_MEM_LOCATION_TYPE_DEVICE };
+struct aclrtMemLocation {
+  uint32_t id;
+  aclrtMemLocationType type;
+};
+struct aclrtMemcpyBatchAttr {
+  aclrtMemLocation dstLoc;
+  aclrtMemLocation srcLoc;
+  uint8_t rsv[16];
+};
+
+namespace {
+
+constexpr aclError PARAM_INVALID = 107000, INVALID_DEVICEID = 107001, CONTEXT_NULL = 107002,
+                   STREAM_CONTEXT = 107003, STREAM_SYNC_TIMEOUT = 507046;
+
+struct Memory {
+  size_t size;
+  int device;   // -1 for pinned host memory
+  char* bytes;  // where the mock itself reaches it
+};
+struct Task {
+  char *to, *from;
+  size_t size;
+};
+struct Stream {
+  int device;
+  std::vector<Task> tasks;
+};
+struct Fault {
+  long after, times;
+  aclError error;
+};
+
+std::mutex mutex;
+std::condition_variable resumed;
+std::map<uintptr_t, Memory> memories;
+std::set<Stream*> streams;
+std::map<std::string, Fault> faults;
+std::map<std::string, long> counts;
+bool stalled = false;
+thread_local int current = -1;
+
+char* reach(const void* pointer, size_t size, int device) {
+  const auto address = reinterpret_cast<uintptr_t>(pointer);
+  auto found = memories.upper_bound(address);
+  if (found == memories.begin()) return nullptr;
+  const auto& [start, memory] = *--found;
+  const bool inside = memory.device == device && address + size <= start + memory.size;
+  return inside ? memory.bytes + (address - start) : nullptr;
+}
+
+aclError begin(const char* call) {
+  ++counts[call];
+  Fault& fault = faults[call];
+  return fault.after-- <= 0 && fault.times-- > 0 ? fault.error : 0;
+}
+
+aclError owned(aclrtStream handle) {
+  if (current < 0) return CONTEXT_NULL;
+  if (!streams.count(static_cast<Stream*>(handle))) return PARAM_INVALID;
+  return static_cast<Stream*>(handle)->device == current ? 0 : STREAM_CONTEXT;
+}
+
+// Real ACL takes unpinned memory too, but then copies synchronously. Here that is an error.
+bool plan(std::vector<Task>& tasks, void* dst, size_t room, const void* src, size_t size,
+          bool to_device) {
+  tasks.push_back({reach(dst, size, to_device ? current : -1),
+                   reach(src, size, to_device ? -1 : current), size});
+  return size && size <= room && tasks.back().to && tasks.back().from;
+}
+
+void run(Stream& stream) {
+  for (const Task& task : stream.tasks) {
+    std::memcpy(task.to, task.from, task.size);
+    ++counts["copies"];
+    counts["bytes"] += task.size;
+  }
+  stream.tasks.clear();
+}
+
+bool wait(std::unique_lock<std::mutex>& lock, Stream& stream, int32_t timeout) {
+  const auto ready = [&] { return !stalled || stream.tasks.empty(); };
+  if (timeout > 0) return resumed.wait_for(lock, std::chrono::milliseconds(timeout), ready);
+  ++counts["endless waits"];
+  resumed.wait(lock, ready);
+  return true;
+}
+
+}  // namespace
+
+#define LOCK std::unique_lock<std::mutex> lock(mutex)
+#define TRY(call) \
+  if (const aclError error = (call)) return error
+
+extern "C" {
+
+aclError aclrtSetDevice(int32_t deviceId) {
+  LOCK;
+  TRY(begin(__func__));
+  if (deviceId < 0 || deviceId >= 16) return INVALID_DEVICEID;
+  current = deviceId;
+  return 0;
+}
+
+aclError aclrtMallocHost(void** hostPtr, size_t size) {
+  LOCK;
+  TRY(begin(__func__));
+  if (current < 0) return CONTEXT_NULL;
+  if (!size) return PARAM_INVALID;
+  *hostPtr = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (size <= (16 << 20)) std::memset(*hostPtr, 0xEE, size);  // nothing promises zeros
+  memories[reinterpret_cast<uintptr_t>(*hostPtr)] = {size, -1, static_cast<char*>(*hostPtr)};
+  counts["pinned bytes"] += size;
+  return 0;
+}
+
+aclError aclrtFreeHost(void* hostPtr) {
+  LOCK;
+  TRY(begin(__func__));
+  const auto found = memories.find(reinterpret_cast<uintptr_t>(hostPtr));
+  if (found == memories.end()) return PARAM_INVALID;
+  counts["pinned bytes"] -= found->second.size;
+  munmap(hostPtr, found->second.size);
+  memories.erase(found);
+  return 0;
+}
+
+aclError aclrtCreateStream(aclrtStream* stream) {
+  LOCK;
+  TRY(begin(__func__));
+  if (current < 0) return CONTEXT_NULL;
+  *stream = *streams.insert(new Stream{current, {}}).first;
+  return 0;
+}
+
+aclError aclrtDestroyStream(aclrtStream stream) {
+  LOCK;
+  TRY(begin(__func__));
+  TRY(owned(stream));
+  auto* queue = static_cast<Stream*>(stream);
+  wait(lock, *queue, -1);
+  run(*queue);
+  streams.erase(queue);
+  delete queue;
+  return 0;
+}
+
+// An injected error stands for a failed task: that one is lost, and the stream goes on.
+aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t timeout) {
+  LOCK;
+  const aclError failure = begin(__func__);
+  TRY(owned(stream));
+  if (timeout == 0 || timeout < -1) return PARAM_INVALID;
+  auto& queue = *static_cast<Stream*>(stream);
+  if (!wait(lock, queue, timeout)) return STREAM_SYNC_TIMEOUT;
+  if (failure && !queue.tasks.empty()) queue.tasks.pop_back();
+  run(queue);
+  return failure;
+}
+
+aclError aclrtMemcpyAsync(void* dst, size_t destMax, const void* src, size_t count,
+                          aclrtMemcpyKind kind, aclrtStream stream) {
+  LOCK;
+  TRY(begin(__func__));
+  TRY(owned(stream));
+  std::vector<Task> tasks;
+  if (kind != ACL_MEMCPY_HOST_TO_DEVICE && kind != ACL_MEMCPY_DEVICE_TO_HOST) return PARAM_INVALID;
+  if (!plan(tasks, dst, destMax, src, count, kind == ACL_MEMCPY_HOST_TO_DEVICE)) {
+    return PARAM_INVALID;
+  }
+  static_cast<Stream*>(stream)->tasks.push_back(tasks[0]);
+  return 0;
+}
+
+#ifndef OLD_CANN
+aclError aclrtStreamAbort(aclrtStream stream) {
+  LOCK;
+  TRY(begin(__func__));
+  TRY(owned(stream));
+  static_cast<Stream*>(stream)->tasks.clear();
+  return 0;
+}
+
+aclError aclrtMemcpyBatchAsync(void** dsts, size_t* destMaxs, void** srcs, size_t* sizes,
+                               size_t numBatches, aclrtMemcpyBatchAttr* attrs,
+                               size_t* attrsIndexes, size_t numAttrs, size_t* failIndex,
+                               aclrtStream stream) {
+  LOCK;
+  TRY(begin(__func__));
+  TRY(owned(stream));
+  *failIndex = SIZE_MAX;
+  const uint8_t zeros[16] = {};
+  if (!numBatches || numBatches > 4096 || numAttrs != 1 || attrsIndexes[0] != 0 ||
+      std::memcmp(attrs->rsv, zeros, 16)) {
+    return PARAM_INVALID;
+  }
+  const bool to_device = attrs->dstLoc.type == ACL_MEM_LOCATION_TYPE_DEVICE;
+  const aclrtMemLocation& device = to_device ? attrs->dstLoc : attrs->srcLoc;
+  const aclrtMemLocation& host = to_device ? attrs->srcLoc : attrs->dstLoc;
+  if (device.type != ACL_MEM_LOCATION_TYPE_DEVICE || device.id != uint32_t(current) ||
+      host.type != ACL_MEM_LOCATION_TYPE_HOST) {
+    return PARAM_INVALID;
+  }
+  std::vector<Task> tasks;
+  for (size_t i = 0; i < numBatches; ++i) {
+    if (!plan(tasks, dsts[i], destMaxs[i], srcs[i], sizes[i], to_device)) {
+      *failIndex = i;
+      return PARAM_INVALID;
+    }
+  }
+  auto& queue = static_cast<Stream*>(stream)->tasks;
+  queue.insert(queue.end(), tasks.rbegin(), tasks.rend());  // a batch has no order
+  return 0;
+}
+#endif
+
+// The rest is for the tests.
+
+// Returns a device address, which faults when touched, and the same bytes in `window`.
+void* mockMalloc(size_t size, int device, void** window) {
+  LOCK;
+  const int file = memfd_create("mock-npu", MFD_CLOEXEC);
+  if (file < 0 || ftruncate(file, size)) std::abort();
+  void* address = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  *window = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  close(file);
+  memories[reinterpret_cast<uintptr_t>(address)] = {size, device, static_cast<char*>(*window)};
+  return address;
+}
+
+void* mockReach(void* address, size_t size, int device) {
+  LOCK;
+  return reach(address, size, device);
+}
+
+int mockDevice() { return current; }
+
+void mockFail(const char* call, long after, long times, aclError error) {
+  LOCK;
+  faults[call] = {after, times, error};
+}
+
+long mockCount(const char* what) {
+  LOCK;
+  return counts[what];
+}
+
+// A stalled device runs nothing. When it resumes, every copy that is still queued lands.
+void mockStall(bool on) {
+  LOCK;
+  stalled = on;
+  if (!on) {
+    for (Stream* stream : streams) run(*stream);
+  }
+  resumed.notify_all();
+}
+
+// Gives the pages back but keeps the mappings, since an old tensor may still be printed.
+void mockReset() {
+  LOCK;
+  for (auto& [address, memory] : memories) {
+    madvise(memory.bytes, memory.size, memory.device < 0 ? MADV_DONTNEED : MADV_REMOVE);
+  }
+  memories.clear();
+  faults.clear();
+  counts.clear();
+}
+}

@@ -1,0 +1,72 @@
+"""Run by test_plugin.py with one vllm-ascend wheel on the path. Each order gets its own fork."""
+
+import json
+import logging
+import os
+import sys
+import traceback
+from importlib.metadata import entry_points, version
+from pathlib import Path
+
+import vllm_ascend
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+NAMES = ("AscendStoreConnector", "MooncakeConnectorStoreV1", "FileStoreConnector")
+PLUGINS = {point.name: point for point in entry_points(group="vllm.general_plugins")}
+
+vllm_ascend._GLOBAL_PATCH_APPLIED = True  # those patches need torch_npu, and register nothing
+
+
+def owner(name):
+    loader = KVConnectorFactory._registry[name]
+    if closure := getattr(loader, "__closure__", None):  # the host's classes need torch_npu too
+        cells = dict(zip(loader.__code__.co_freevars, closure, strict=True))
+        return "{module_path.cell_contents}.{class_name.cell_contents}".format(**cells)
+    found = KVConnectorFactory.get_connector_class_by_name(name)
+    return f"{found.__module__}.{found.__name__}"
+
+
+def register(order):
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("vllm.kvpool").addHandler(handler)
+    logging.getLogger("vllm.kvpool").setLevel(logging.WARNING)  # as 0.35 has it at that time
+    added, threads = set(), 0
+    for name in order:
+        modules, tasks = set(sys.modules), len(os.listdir("/proc/self/task"))
+        PLUGINS[name].load()()
+        if name == "kvpool":
+            added |= set(sys.modules) - modules
+            threads += len(os.listdir("/proc/self/task")) - tasks
+    logging.getLogger("vllm.kvpool").setLevel(logging.INFO)
+    owner("FileStoreConnector"), owner("AscendStoreConnector")  # vLLM asks more than once
+    try:
+        KVConnectorFactory.register_connector("MooncakeStoreConnector", "module", "Class")
+        duplicate = "accepted"
+    except ValueError:
+        duplicate = "refused"
+    others = ("MooncakeStoreConnector", "MultiConnector", "MooncakeConnectorV1")
+    return {
+        "owners": {name: owner(name) for name in NAMES + others},
+        "log": lines,
+        "modules": sorted(added),
+        "threads": threads,
+        "duplicate": duplicate,
+        "version": version("vllm_ascend"),
+    }
+
+
+ORDERS = {
+    "ours first": ["kvpool", "ascend_kv_connector", "kvpool"],
+    "host first": ["ascend_kv_connector", "kvpool", "kvpool"],
+}
+for label, order in ORDERS.items():
+    for use_host in ("", "1"):
+        if not (child := os.fork()):
+            os.environ["KVPOOL_USE_HOST_CONNECTOR"] = use_host
+            try:
+                Path(sys.argv[1], label + use_host).write_text(json.dumps(register(order)))
+            except Exception:
+                traceback.print_exc()
+            os._exit(0)
+        os.waitpid(child, 0)
