@@ -21,7 +21,7 @@ _FOLDER = tempfile.TemporaryDirectory(prefix="kvpool-mock-acl-")
 
 
 @functools.cache
-def library(old_cann=False):
+def library(*, old_cann):
     """The mock's path. An old CANN has neither batched copies nor a way to abort a stream."""
     path = f"{_FOLDER.name}/libmock_acl{'_old' * old_cann}.so"
     source = Path(__file__).with_name("mock_acl.cpp")
@@ -108,9 +108,9 @@ class _Event:
 
 @contextmanager
 def mock_npu(old_cann=False):
-    npu = Npu(library(old_cann))
+    npu = Npu(library(old_cann=old_cann))
     with (
-        mock.patch.object(_acl, "LIBRARIES", [library(old_cann)]),
+        mock.patch.object(_acl, "LIBRARIES", [library(old_cann=old_cann)]),
         mock.patch.object(torch, "npu", npu, create=True),
     ):
         npu.set_device(INDEX)

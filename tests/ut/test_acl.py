@@ -38,8 +38,8 @@ def test_a_host_without_cann_is_told_what_to_do(monkeypatch):
 
 def test_the_first_library_with_acl_is_used_and_no_device_is_touched(npu):
     calls = npu.count("aclrtSetDevice")
-    runtime = _acl.Runtime(["libacl_absent.so", "libm.so.6", library()], INDEX)
-    assert (runtime.name, runtime.batches) == (library(), True)
+    runtime = _acl.Runtime(["libacl_absent.so", "libm.so.6", library(old_cann=False)], INDEX)
+    assert (runtime.name, runtime.batches) == (library(old_cann=False), True)
     assert not _acl.Runtime([library(old_cann=True)], INDEX).batches
     assert npu.count("aclrtSetDevice") == calls
 
@@ -119,5 +119,7 @@ def test_the_host_cannot_touch_the_mocks_device_memory():
         "at = acl.mockMalloc(c.c_size_t(8), 0, c.byref(c.c_void_p()));"
         "print('allocated', flush=True); c.string_at(at, 1)"
     )
-    done = subprocess.run([sys.executable, "-c", script, library()], capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script, library(old_cann=False)], capture_output=True
+    )
     assert (done.stdout, done.returncode) == (b"allocated\n", -signal.SIGSEGV)

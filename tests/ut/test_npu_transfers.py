@@ -243,8 +243,7 @@ def test_copies_queued_before_an_error_never_land_after_the_job_has_failed(npu, 
 
 def hasty(target):
     """Only the device's timeout is short, so that a busy machine cannot trip the store's."""
-    device = target.worker._device
-    device._lane = npu_module._Lane(device._runtime, 20)
+    target.worker._device._lane = NpuDevice(INDEX, timeout_s=0.02)._lane
     return target
 
 
