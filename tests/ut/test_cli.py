@@ -12,13 +12,20 @@ QUICK = {"ASCEND_CONNECT_TIMEOUT": "1000", "ASCEND_TRANSFER_TIMEOUT": "1000"}
 COMMANDS = [("doctor",), ("stats",), ("clear", "--all", "--yes")]
 
 STORES = """
-import os, threading
+import threading
 from vllm_kvpool.backends import Backend
 from vllm_kvpool.backends.file import FileBackend
 
-class Hung(FileBackend):
+class Vast(FileBackend):
+    def usage(self):
+        threading.Event().wait()
+
+class Hung(Vast):
     def entries(self, prefix):
         yield threading.Event().wait()
+
+    def put(self, *_):
+        threading.Event().wait()
 
 class Flipping(FileBackend):
     def get(self, keys, into):
@@ -44,7 +51,7 @@ def faulty(tmp_path_factory):
     """The environment with a package of stores that wrap the real `file` backend."""
     folder = tmp_path_factory.mktemp("site")
     (folder / "faulty.py").write_text(STORES)
-    points = "".join(f"{name} = faulty:{name}\n" for name in ("Hung", "Flipping", "Blind"))
+    points = "".join(f"{name} = faulty:{name}\n" for name in ("Vast", "Hung", "Flipping", "Blind"))
     return install(folder, "faulty", entry_points=f"[vllm_kvpool.backends]\n{points}")
 
 
@@ -94,7 +101,7 @@ def test_help_lists_the_commands():
 
 
 def test_stats_counts_by_model_and_namespace_against_the_capacity(tmp_path):
-    fill(tmp_path, 1500, "qwen", fs_capacity="8MB")
+    fill(tmp_path, 150, "qwen", fs_capacity="1MB")
     fill(tmp_path, 3, "qwen", "租户\x1b[2J")
     fill(tmp_path, 2, "deepseek")
     (store,) = json.loads(kvpool("stats", "--json", *pool(fs_storage_path=tmp_path)).stdout)[
@@ -102,13 +109,13 @@ def test_stats_counts_by_model_and_namespace_against_the_capacity(tmp_path):
     ]
     rows = [(r["model"], r["namespace"], r["objects"], r["bytes"]) for r in store["contents"]]
     assert rows == [
-        ("qwen", "", 1500, 1500 * OBJECT_BYTES),
+        ("qwen", "", 150, 150 * OBJECT_BYTES),
         ("qwen", "租户\x1b[2J", 3, 3 * OBJECT_BYTES),
         ("deepseek", "", 2, 2 * OBJECT_BYTES),
     ]
-    assert (store["used_bytes"], store["capacity_bytes"]) == (1505 * OBJECT_BYTES, 8 << 20)
+    assert (store["used_bytes"], store["capacity_bytes"]) == (155 * OBJECT_BYTES, 1 << 20)
     text = kvpool("stats", *pool(fs_storage_path=tmp_path)).stdout
-    assert "5.9 MiB of 8 MiB used (73%)" in text
+    assert "620 KiB of 1 MiB used (61%)" in text
     assert "租户\\x1b[2J" in text
     assert kvpool(
         "stats", *pool(fs_storage_path=tmp_path), env={"PYTHONIOENCODING": "ascii"}
@@ -128,7 +135,7 @@ def test_stats_reads_past_a_damaged_object_and_changes_nothing(tmp_path):
 
 def test_clear_takes_one_namespace_or_all_and_only_the_pools_files(tmp_path):
     fill(tmp_path, 2)
-    fill(tmp_path, 1200, namespace="a")
+    fill(tmp_path, 300, namespace="a")
     fill(tmp_path, 4, namespace="a.*")
     others = [tmp_path / "model.safetensors", stored(tmp_path)[0].with_name("notes.txt")]
     for path in others:
@@ -139,7 +146,7 @@ def test_clear_takes_one_namespace_or_all_and_only_the_pools_files(tmp_path):
         assert done.returncode == 0
         return json.loads(done.stdout)["stores"][0]["removed"], len(stored(tmp_path))
 
-    assert clear("--namespace", "a") == (1200, 6)
+    assert clear("--namespace", "a") == (300, 6)
     assert clear("--namespace", "") == (2, 4)
     assert clear("--all") == (4, 0)
     assert all(path.exists() for path in others)
@@ -197,6 +204,7 @@ def test_a_hung_store_hangs_no_command(tmp_path, faulty, command):
     done = kvpool(*command, *pool(backend="hung", fs_storage_path=tmp_path), env=env)
     assert done.returncode == 1
     assert "no answer within 0.2 s (ASCEND_TRANSFER_TIMEOUT)" in done.stdout + done.stderr
+    assert ("are milliseconds" in done.stdout) == (command == ("doctor",))
 
 
 def test_doctor_makes_a_round_trip_and_leaves_the_pool_as_it_was(tmp_path):
@@ -206,6 +214,12 @@ def test_doctor_makes_a_round_trip_and_leaves_the_pool_as_it_was(tmp_path):
     assert (code, said["fail"], stored(tmp_path)) == (0, "", before)
     for words in ("AscendStoreConnector is vllm-kvpool's", "20 KiB of 1 MiB", "round trip of 256"):
         assert words in said["ok"]
+
+
+def test_doctor_passes_a_pool_that_is_too_large_to_count_in_time(tmp_path, faulty):
+    env = faulty | {"ASCEND_TRANSFER_TIMEOUT": "3000"}
+    code, said = doctor(*pool(backend="vast", fs_storage_path=tmp_path), env=env)
+    assert (code, "round trip of" in said["ok"], "kvpool stats" in said["warn"]) == (0, True, True)
 
 
 def test_doctor_notices_a_single_wrong_bit(tmp_path, faulty):
@@ -223,9 +237,9 @@ def test_doctor_warns_of_settings_that_work_badly(tmp_path):
             "connectors": [{"kv_connector": "MooncakeConnectorV1"}, json.loads(ours)]
         },
     }
-    env = install(tmp_path, "vllm", "0.9.0") | {"ASCEND_CONNECT_TIMEOUT": "999"}
+    env = install(tmp_path, "vllm", "0.9.0")
     _, said = doctor("--kv-transfer-config", json.dumps(config), env=env)
-    for words in ("kv_load_failure_policy", "Set fs_capacity below", "milliseconds", "0.9.0"):
+    for words in ("kv_load_failure_policy", "Set fs_capacity below", "0.9.0"):
         assert words in said["warn"]
 
 

@@ -76,7 +76,8 @@ def _read(source: str) -> _Engine:
     if not engine.parts:
         raise ConfigError(
             f"{source[:200]!r} has no whole `kvpool fingerprint` line. An engine logs it at INFO "
-            "level, at the latest with its first request. Give that log uncompressed, or its JSON."
+            "level, at the latest with its first request. Give that log uncompressed, or the "
+            "line's JSON unchanged."
         )
     return engine
 

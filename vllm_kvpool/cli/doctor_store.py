@@ -33,9 +33,12 @@ def check_store(name: str, context: Context) -> Findings:
     try:
         with Store(name, context) as store:
             yield Finding(name, "ok", f"connected to {store.backend.describe()}")
-            usage = store.usage()
-            if usage:
-                yield _room(store, usage)
+            usage = None
+            try:
+                if usage := store.usage():
+                    yield _room(store, usage)
+            except TimeoutError as error:  # the round trip tells a large pool from a hung one
+                yield Finding(name, "warn", str(error), "`kvpool stats` can count a large pool.")
             try:
                 yield _round_trip(store, usage)
                 return

@@ -14,7 +14,7 @@ from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.health import Guard
 
 T = TypeVar("T")
-_PAGE = 1000  # entries per deadline, so that a large pool is slow and a hung one is an error
+_PAGE = 128  # entries per deadline: a large pool is only slow, and writers get their turn
 
 
 class Store:
