@@ -1,0 +1,129 @@
+"""A model whose every KV word is a function of the token prefix, the layer and the head."""
+
+import functools
+import zlib
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+MASK = 2**32 - 1
+STOP_TOKEN = 998
+SHAPES = {  # the kind of each layer
+    "gqa": ("full",) * 4,
+    "mla": ("full",) * 4,
+    "sliding": ("sliding", "full") * 2,
+    "unequal": ("sliding", "full") * 2,  # sliding blocks hold twice the tokens
+    "recurrent": ("recurrent", "full") * 2,
+}
+
+
+class Layer(NamedTuple):
+    index: int
+    kind: str
+    block: int  # tokens
+    words: int  # for each token and head; for a recurrent layer, for each head
+    draft: bool = False
+
+    @property
+    def name(self):
+        return f"model.layers.{self.index}.{'mixer' if self.kind == 'recurrent' else 'attn'}"
+
+
+@dataclass(frozen=True)
+class Model:
+    shape: str = "gqa"
+    heads: int = 4
+    speculation: str | None = None  # "ngram" or "mtp"
+    weights: int = 0
+    block: int = 4
+    window: int = 7
+
+    @property
+    def mla(self):
+        return self.shape == "mla"
+
+    @property
+    def recurrent(self):
+        return self.shape == "recurrent"
+
+    @functools.cached_property
+    def layers(self):
+        def layer(index, kind):
+            if kind == "recurrent":
+                return Layer(index, kind, self.block, 3)
+            wide = kind == "sliding" and self.shape == "unequal"
+            return Layer(index, kind, self.block * (2 if wide else 1), 2 if wide else 4)
+
+        return [layer(*pair) for pair in enumerate(SHAPES[self.shape])]
+
+    @property
+    def draft_layers(self):
+        draft = Layer(len(self.layers), "full", self.block, 4, draft=True)
+        return [draft] if self.speculation == "mtp" else []
+
+    def local_heads(self, tp):
+        return 1 if self.mla else max(1, self.heads // tp)
+
+    def heads_of(self, tp, rank):
+        first = 0 if self.mla else rank * self.heads // tp
+        return range(first, first + self.local_heads(tp))
+
+    def page_words(self, tp):
+        return self.block * self.local_heads(tp) * 4
+
+
+def digest(*parts):
+    return zlib.crc32(repr(parts).encode())
+
+
+def extend(state, tokens):
+    """The state after each of `tokens`. A token's KV derives from the state that includes it."""
+    states = []
+    for token in tokens:
+        state = ((state ^ state >> 15) * 0x2C1B3C6D + token * 0x297A2D39 + 1) & MASK
+        states.append(state)
+    return states
+
+
+@functools.cache
+def pattern(layer, heads):
+    """`state + pattern` is one token's KV, as (K or V, head, word), or a flat recurrent state."""
+    words = np.array(
+        [[digest(layer.index, head, word) for word in range(layer.words)] for head in heads],
+        np.uint32,
+    )
+    if layer.kind == "recurrent":
+        return np.concatenate([words[:, :2].ravel(), words[:, 2]])
+    return np.stack(np.split(words, 2, axis=1))
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A request. The same `prompt` and `seed` give the same answer."""
+
+    prompt: tuple[int, ...]
+    length: int = 1  # of the answer
+    stops: bool = False  # it ends by a stop token, which the scheduler cannot foresee
+    seed: int = 0
+    salt: str | None = None
+    lora: str | None = None
+    image: tuple[str, int, int] | None = None  # its hash, first token and length
+    prompt_logprobs: bool = False
+    params: object = None  # kv_transfer_params
+
+    def answer(self):
+        """With the tokens that steps in flight may sample after its end."""
+        start = digest(self.prompt, self.seed)
+        tokens = [state >> 8 & 1 for state in extend(start, [1] * (self.length + 16))]
+        if self.stops:
+            tokens[self.length - 1] = STOP_TOKEN
+        return tuple(tokens)
+
+    def states(self, weights):
+        """A salt changes no real KV. Here it does, so that a hit across salts shows."""
+        tokens = list(self.prompt + self.answer())
+        if self.image:
+            name, start, count = self.image
+            tokens[start : start + count] = [digest(name)] * count
+        return extend(digest(weights, self.salt, self.lora), tokens)

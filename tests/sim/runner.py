@@ -1,0 +1,246 @@
+"""The model runner: what a step reads and writes, and one rank's KV memory."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tests.sim import host
+from tests.sim.model import pattern
+
+WRONG_TOKEN = 999
+GARBAGE = 0xBAD0BAD
+
+
+class WrongKV(AssertionError):
+    pass
+
+
+@dataclass
+class Row:
+    """What the workers know of a running request."""
+
+    name: str
+    states: list[int]
+    tokens: tuple[int, ...]  # all that it will ever have
+    known: int  # tokens sampled so far, and the prompt
+    computed: int
+    tables: list[list[int]]
+    state_at: int  # the index of the block that holds the recurrent state
+    accepted: int = 0  # drafts, whose states lie in the blocks after `state_at`
+    fresh: bool = True
+
+
+@dataclass
+class Slots:
+    """Tokens in KV memory, and the state that each one's KV derives from."""
+
+    blocks: list[int] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
+    states: list[int] = field(default_factory=list)
+    owners: list[tuple[str, int]] = field(default_factory=list)
+
+    def add(self, name, table, size, positions, states):
+        self.blocks += [table[position // size] for position in positions]
+        self.offsets += [position % size for position in positions]
+        self.states += states
+        self.owners += [(name, position) for position in positions]
+
+    def freeze(self):
+        self.blocks, self.offsets = np.array(self.blocks, int), np.array(self.offsets, int)
+        self.states = np.array(self.states, np.uint32)[:, None, None, None]
+
+
+class Attention(NamedTuple):
+    writes: Slots
+    reads: Slots
+
+
+class Recurrence(NamedTuple):
+    """One request's step: copy, read, write, copy. A copy is a list of (from, to) blocks."""
+
+    owner: tuple[str, int]
+    before: list[tuple[int, int]]
+    reads: list[tuple[int, int]]  # block, state
+    writes: list[tuple[int, int]]
+    after: list[tuple[int, int]]
+
+
+class Batch:
+    """Follows the scheduler's output as a model runner does, and plans each step for all ranks."""
+
+    def __init__(self, engine, groups):
+        self.engine, self.model = engine, engine.model
+        self.groups = groups  # the layers of each
+        self.rows = {}
+        self.drafts = {}
+
+    def plan(self, scheduled):
+        """Returns the work for each (group, whether it is the draft's), and the sampled tokens."""
+        self._update(scheduled)
+        if not scheduled.num_scheduled_tokens:
+            return {}, []
+        work = {
+            (group, layer.draft): [] if layer.kind == "recurrent" else Attention(Slots(), Slots())
+            for group, layers in enumerate(self.groups)
+            for layer in layers
+        }
+        self.drafts = {}
+        sampled = [
+            self._advance(
+                self.rows[name], count, scheduled.scheduled_spec_decode_tokens.get(name, ()), work
+            )
+            for name, count in scheduled.num_scheduled_tokens.items()
+        ]
+        for part in work.values():
+            if isinstance(part, Attention):
+                part.writes.freeze()
+                part.reads.freeze()
+        return work, sampled
+
+    def _update(self, scheduled):
+        for name in scheduled.finished_req_ids:
+            self.rows.pop(name, None)
+        for new in scheduled.scheduled_new_reqs:
+            self._admit(new.req_id, new.num_computed_tokens, new.block_ids)
+        old = scheduled.scheduled_cached_reqs
+        for name, computed, added in zip(
+            old.req_ids, old.num_computed_tokens, old.new_block_ids, strict=True
+        ):
+            if name in getattr(old, "resumed_req_ids", ()):
+                self._admit(name, computed, added)
+            elif added:
+                for table, blocks in zip(self.rows[name].tables, added, strict=True):
+                    table += blocks
+
+    def _admit(self, name, computed, tables):
+        reply = self.engine.replies[name]
+        if reply.cached is None:
+            reply.cached = computed
+        self.rows[name] = Row(
+            name,
+            reply.states,
+            reply.ask.prompt + reply.ask.answer(),
+            known=reply.request.num_tokens,
+            computed=computed,
+            tables=[list(table) for table in tables],
+            state_at=(computed - 1) // self.model.block,
+        )
+
+    def _advance(self, row, count, drafts, work):
+        random = self.engine.random
+        start, end = row.computed, row.computed + count
+        certain = end - len(drafts)
+        if drafts and drafts[0] < 0:  # placeholders for drafts that only the worker has, or padding
+            accepted = 0 if row.fresh else random.randint(0, len(drafts))
+        else:
+            accepted = [*drafts, WRONG_TOKEN].index(WRONG_TOKEN)
+        good = certain + accepted
+        for (group, draft), part in work.items():
+            layer, table = self.groups[group][0], row.tables[group]
+            if layer.kind == "recurrent":
+                part.append(self._recur(row, table, start, certain, good, end))
+                continue
+            size, states = layer.block, row.states[draft:]
+            last = min(end + draft * (host.DRAFTS - 1), len(table) * size)
+            written = states[start:good] + [GARBAGE] * (last - good)
+            part.writes.add(row.name, table, size, range(start, last), written)
+            first = max(0, start - self.model.window + 1) if layer.kind == "sliding" else 0
+            read = [p for p in range(first, good) if not (draft and self.engine.blurs(p))]
+            part.reads.add(row.name, table, size, read, [states[position] for position in read])
+        row.computed, row.fresh = good, False
+        if certain < row.known:
+            return []
+        row.known = good + 1
+        right = random.randint(0, host.DRAFTS)
+        guesses = [*row.tokens[row.known : row.known + right], *[WRONG_TOKEN] * host.DRAFTS]
+        self.drafts[row.name] = guesses[: host.DRAFTS]
+        return list(row.tokens[certain : good + 1])
+
+    def _recur(self, row, table, start, certain, good, end):
+        """vLLM's `preprocess_mamba`, the layer, and `postprocess_mamba`, in align mode."""
+        size = self.model.block
+        at, before, after = (end - 1) // size, [], []
+        if row.state_at not in (-1, at):
+            before, row.accepted = [(table[row.state_at + row.accepted], table[at])], 0
+        reads = [(table[at + row.accepted], row.states[start - 1])] if start else []
+        states = row.states[certain - 1 : good] + [GARBAGE] * (end - good)
+        writes = [(table[at + i], state) for i, state in enumerate(states)]
+        row.state_at, row.accepted = at, good - certain
+        edge = good // size * size
+        if self.model.speculation and edge >= certain:
+            after = [(table[at + edge - certain], table[edge // size - 1])]
+            if edge // size - 1 == at:
+                row.accepted = 0
+        return Recurrence((row.name, start - 1), before, reads, writes, after)
+
+
+class Memory:
+    """One rank's KV, laid out as on an NPU. Groups overlay each other, as in vLLM.
+
+    Work is queued, and runs only when something waits for it or the schedule says so.
+    """
+
+    def __init__(self, model, groups, blocks, tp, tp_rank):
+        heads = model.heads_of(tp, tp_rank)
+        depth = max(map(len, groups))
+        self.raw = np.full((depth, blocks, model.page_words(tp)), GARBAGE, np.uint32)
+        raw = torch.from_numpy(self.raw.view(np.float32))
+        self.caches, self.layers = {}, []
+        for group, layers in enumerate(groups):
+            for slot, layer in enumerate(layers):
+                if layer.kind == "recurrent":
+                    count = len(heads)
+                    cache = raw[slot, :, : 3 * count].split([2 * count, count], 1)
+                    cache = [part.unflatten(1, (count, -1)) for part in cache]
+                    view = self.raw[slot, :, : 3 * count]
+                else:
+                    shape = (blocks, 2, layer.block, len(heads), layer.words // 2)
+                    cache, view = raw[slot].view(shape).unbind(1), self.raw[slot].reshape(shape)
+                self.caches[layer.name] = tuple(cache)
+                self.layers.append((group, layer, view, pattern(layer, heads)))
+        self._queue = deque()
+        self.queued = self.done = 0
+
+    def enqueue(self, function, *args):
+        self._queue.append((function, args))
+        self.queued += 1
+
+    def run_until(self, position):
+        while self.done < position:
+            self.done += 1
+            function, args = self._queue.popleft()
+            function(*args)
+
+    def prepare(self, zeroed, copies):
+        self.raw[:, zeroed] = 0
+        for source, target in copies:
+            self.raw[:, target] = self.raw[:, source]
+
+    def forward(self, work, draft):
+        for group, layer, view, words in self.layers:
+            if layer.draft == draft:
+                step = self._recur if layer.kind == "recurrent" else self._attend
+                step(work[group, draft], layer, view, words)
+
+    def _attend(self, work, layer, view, words):
+        writes, reads = work
+        view[writes.blocks, :, writes.offsets] = writes.states + words
+        wrong = view[reads.blocks, :, reads.offsets] != reads.states + words
+        if wrong.any():
+            at = wrong.nonzero()[0][0]
+            raise WrongKV(f"(request, token) {reads.owners[at]}, block {reads.blocks[at]}, {layer}")
+
+    def _recur(self, work, layer, view, words):
+        for step in work:
+            for source, target in step.before:
+                view[target] = view[source]
+            for block, state in step.reads:
+                if (view[block] != words + state).any():
+                    raise WrongKV(f"(request, token) {step.owner}, block {block}, {layer}")
+            for block, state in step.writes:
+                view[block] = words + state
+            for source, target in step.after:
+                view[target] = view[source]

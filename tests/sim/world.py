@@ -1,0 +1,181 @@
+"""Engines around one pool, the passing of time, and the invariants that hold throughout."""
+
+import itertools
+import logging
+import random
+
+from tests.sim.engine import Engine, Setup  # isort: skip  # the first to import vLLM
+
+from tests.sim import host, peer, seams
+from tests.sim.loop import Loop
+from tests.sim.model import Model
+from tests.sim.store import Oracle, Store
+
+TICK_S = 0.001
+PATIENCE_S = 300.0  # with no progress; far more than all timeouts in a row
+MAX_TICKS = 5000
+HELD_SHARE = 0.5
+
+
+class Log(logging.Handler):
+    def emit(self, record):
+        world = Loop.current.world
+        world.log.append(record.getMessage())
+        if record.levelno >= logging.ERROR:
+            text = self.format(record)
+            world.expect("injected" in text, f"logged an error: {text}")
+
+
+seams.install()
+logger = logging.getLogger("vllm.kvpool")
+logger.handlers, logger.propagate = [Log()], False
+logger.setLevel(logging.INFO)
+
+
+class World:
+    """With `turns`, threads get about that many turns between steps, and ranks and devices lag
+    at random. Without, every thread runs as far as it can."""
+
+    def __init__(self, seed=0, turns=None, folder=None):
+        self.random, self.turns = random.Random(seed), turns
+        self.loop = Loop(self.random)
+        self.loop.world = self
+        self.oracle = Oracle(self)
+        self.store = Store(self.oracle, folder)
+        self.engines, self.errors, self.log = [], [], []
+        self.lookups = {}
+        self.blurred = False
+        self.device_fails = lambda: False
+        self.after_step = lambda: None
+        self._names = itertools.count()
+        self.progress()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.loop.close()
+
+    def new_name(self):
+        return f"r{next(self._names)}"
+
+    def expect(self, condition, message):
+        """For the product's threads, which would swallow an exception."""
+        if not condition:
+            self.errors.append(AssertionError(f"the connector {message}"))
+
+    def progress(self):
+        self._tick_s, self._progressed = TICK_S, self.loop.now
+
+    def start(self, model=Model(), **setup):  # noqa: B008
+        setup = Setup(**setup | ({"prefix_cache": True} if model.recurrent else {}))
+        self.blurred |= setup.prefix_cache and not host.NEW
+        self.loop.may_block = True
+        self.engines.append(engine := Engine(self, model, setup, _transfer_config(setup)))
+        self.loop.may_block = False
+        return engine
+
+    def meanwhile(self):
+        """What happens while an engine waits for a step's output, or between steps."""
+        if self.turns is None:
+            self.loop.run(10**6)
+            return
+        for _ in range(2):
+            for engine in self.engines:
+                for rank in engine.ranks:
+                    chance = self.random.random()
+                    if chance < 0.3 and rank.inbox:
+                        rank.step()
+                    elif chance > 0.85:
+                        rank.memory.run_until(min(rank.memory.done + 1, rank.memory.queued))
+            self.loop.run(self.random.randint(0, self.turns))
+
+    def tick(self, count=1):
+        """Time runs ever faster while nothing moves, so a timeout takes few ticks."""
+        for _ in range(count):
+            for engine in self.engines:
+                if engine.busy:
+                    if engine.step():
+                        self.progress()
+                    self._check_held(engine)
+            self.after_step()
+            self.meanwhile()
+            if self.errors:
+                raise self.errors[0]
+            self.loop.now += self._tick_s
+            self._tick_s = min(1.0, self._tick_s * (1.1 if self.loop.moved else 2))
+            self.loop.moved = False
+
+    def until(self, done):
+        self.progress()
+        for _ in range(MAX_TICKS):
+            if done():
+                return
+            if self.loop.now > self._progressed + PATIENCE_S:
+                break
+            self.tick()
+        stuck = [
+            (name, request.status.name)
+            for engine in self.engines
+            for name, request in engine.scheduler.requests.items()
+        ]
+        raise AssertionError(f"stuck, with requests {stuck}")
+
+    def settle(self):
+        """Runs until every engine is idle, when each request has ended and each block is back."""
+        self.until(lambda: not any(engine.busy for engine in self.engines))
+        for engine in self.engines:
+            engine.check_clean()
+            endings = {reply.ended for reply in engine.replies.values()}
+            if engine.setup.options.get("on_load_failure") == "fail":
+                endings.discard("failed")
+            assert endings <= {"answered", "aborted"}, endings
+
+    def sleep(self, seconds):
+        """Lets time pass, with idle engines."""
+        end = self.loop.now + seconds
+        while self.loop.now < end:
+            self.loop.run(10**6)
+            self.loop.now = min([end, *(task.deadline for task in self.loop.tasks)])
+        self.loop.run(10**6)
+
+    def serve(self, engine, ask):
+        """One request alone, with its saves."""
+        reply = engine.add(ask)
+        self.settle()
+        return reply
+
+    def forget(self):
+        """Empties the pool and the simulation's own records, while the engines are idle."""
+        store = self.store
+        store.evict(*store.sizes)
+        records = [store.puts, store.gets, self.oracle.meanings, self.log]
+        for engine in self.engines:
+            records += [engine.replies, engine.metrics]
+        for record in records:
+            record.clear()
+
+    def _check_held(self, engine):
+        cap = len(engine.pool.blocks) * HELD_SHARE
+        if engine.pool.get_num_free_blocks() < cap:
+            assert len(engine.held()) <= cap, "held blocks are over the cap"
+
+
+def _transfer_config(setup):
+    if setup.role is None:
+        return None
+    ours = {
+        "kv_connector": "AscendStoreConnector",
+        "kv_role": setup.role,
+        "kv_connector_extra_config": {"staging_size": "1MB"} | setup.options,
+    }
+    if setup.peer is None:
+        return ours
+    theirs = {"kv_connector": peer.Peer.__name__, "kv_role": setup.role}
+    children = [theirs, ours] if setup.peer == "first" else [ours, theirs]
+    return {
+        "kv_connector": "MultiConnector",
+        "kv_role": setup.role,
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {"connectors": children},
+    }
