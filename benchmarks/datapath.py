@@ -12,6 +12,7 @@ import math
 import multiprocessing
 import os
 import random
+import signal
 import statistics
 import tempfile
 import time
@@ -186,6 +187,7 @@ def cpu_seconds(pids: list[int]) -> float:
 
 def enter_rank(barrier, env: dict[str, str]) -> None:
     Rank.together = barrier
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ.update({"MC_LOG_LEVEL": "ERROR", "GLOG_minloglevel": "2"} | env)
     torch.set_num_threads(1)
 
@@ -302,10 +304,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     parser.add_argument("--rounds", type=positive, default=5, help="default: %(default)s")
     parser.add_argument(
-        "--mib", type=positive, default=512, help="the least KV of a case; default: %(default)s"
+        "--mib", type=positive, default=256, help="the least KV of a case; default: %(default)s"
     )
     parser.add_argument("--case", default="", help="run only the cases whose name has this text")
     args = parser.parse_args(argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that /dev/shm is cleaned up
     cases = [case for case in CASES if args.case.lower() in case.name.lower()]
     if not cases:
         parser.error(f"--case matches none of {[case.name for case in CASES]}")
