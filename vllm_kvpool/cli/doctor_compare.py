@@ -26,7 +26,8 @@ _FIXES = {
     "draft": "Give both the same --speculative-config.",
     "vllm": "Install the same vLLM on both.",
     "vllm_ascend": "Install the same vllm-ascend on both.",
-    "kv_format": "Give both the same zero_copy, enable_kv_nz and KV quantization.",
+    "transfer": "Give both the same zero_copy.",
+    "kv_format": "Give both the same --block-size, enable_kv_nz and KV quantization.",
     "shards": "These are group:band:shards. For other bands, set prefill_pp_size and "
     "prefill_pp_layer_partition. For other shards, set zero_copy: false or use one TP size.",
     "layers": "It follows from any other part that differs. If none does, give both the same "
