@@ -2,11 +2,14 @@
 
 import argparse
 import json
+import os
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -92,56 +95,59 @@ def _run(section: str, fleet: Fleet, trace: Path | None, result: dict[str, Any])
 
             return growth(fleet.smoke)
         case "datapath":
-            return _datapath(result, *["--rounds=1", "--mib=16"] * fleet.smoke)
+            return _datapath(
+                result, *(["--rounds=1", "--mib=16"] if fleet.smoke else ["--rounds=3"])
+            )
         case "files":
-            return _files(result, *["--files=20000"] * fleet.smoke)
-    return _capacity(result, trace, CAPACITIES[:1] if fleet.smoke else CAPACITIES)
+            return _files(result, *(["--files=20000"] if fleet.smoke else []))
+    return _capacity(result, trace, *CAPACITIES)
 
 
 def _json_of(module: str, *arguments: str) -> Any:
-    argv = [sys.executable, "-m", module, *arguments, "--json"]
-    return json.loads(subprocess.run(argv, stdout=subprocess.PIPE, check=True).stdout)
+    """Its pools are in memory. On a disk, making a million files takes minutes."""
+    argv, env = [sys.executable, "-m", module, *arguments, "--json"], {"TMPDIR": "/dev/shm"}
+    run = subprocess.run(argv, env=os.environ | env, stdout=subprocess.PIPE, check=True)
+    return json.loads(run.stdout)
 
 
 def _datapath(result: dict[str, Any], *arguments: str) -> Iterator[Table]:
     from benchmarks import datapath
 
     result |= _json_of("benchmarks.datapath", *arguments)
-    ratios, targets = {}, {}
+    table = Table("The rows above that have a target", "ratios", {})
     for case in result["cases"]:
         print(datapath.table(case))
         for row in (row for row in case["operations"] if row["target"]):
             name = f"{case['case']}: {row['operation']}"
-            ratios[name], targets[name] = [row["ratio"]["median"]], row["target"]
-    table = Table("The rows above that have a target", "times the baseline", ratios)
-    for name, target in targets.items():
-        table.limit(name, at_most=target)
+            table.check(name, row["ratio"]["median"], at_most=row["target"])
     yield table
 
 
 def _files(result: dict[str, Any], *arguments: str) -> Iterator[Table]:
     result |= _json_of("benchmarks.files", *arguments)
-    labels = [f"{files:,} files" for files in result["files"]]
-    for name, costs in result["cpu_us"].items():
-        samples = {f"{name}, {label}": [cost] for label, cost in zip(labels, costs, strict=True)}
-        table = Table(f"The file backend: {name}", "CPU us", samples)
-        table.ratio(*reversed(samples), at_most=1.5)
-        yield table
-
-
-def _capacity(
-    result: dict[str, Any], trace: Path | None, capacities: tuple[str, ...]
-) -> Iterator[Table]:
-    command = "vllm_kvpool.cli.main", "bench", f"--trace={trace}", "--capacity", *capacities
-    result |= _json_of(*command)
-    print(traces.table(result))
-    gaps = {
-        f"{row['blocks']:,} blocks": [100 * abs(row["ideal_lru_hit_rate"] - row["hit_rate"])]
-        for row in result["capacities"]
+    few, many = (f"{files:,} files" for files in result["files"])
+    samples = {
+        f"{name}, {size}": [cost]
+        for name, costs in result["cpu_us"].items()
+        for size, cost in zip((few, many), costs, strict=True)
     }
-    table = Table("The file backend's distance from ideal LRU", "points", gaps)
-    for label in gaps:
-        table.limit(label, at_most=1)
+    table = Table("The file backend's median cost", "CPU us", samples)
+    for name in result["cpu_us"]:
+        table.ratio(f"{name}, {many}", f"{name}, {few}", f"{name}, larger / smaller", at_most=1.5)
+    yield table
+
+
+def _capacity(result: dict[str, Any], trace: Path | None, *capacities: str) -> Iterator[Table]:
+    """Nothing is timed, so the capacities run side by side."""
+    replay_at = partial(_json_of, "vllm_kvpool.cli.main", "bench", f"--trace={trace}", "--capacity")
+    with ThreadPoolExecutor(len(capacities)) as threads:
+        runs = list(threads.map(replay_at, capacities))
+    result |= runs[0] | {"capacities": [row for run in runs for row in run["capacities"]]}
+    print(traces.table(result))
+    table = Table("The file backend's distance from ideal LRU", "points", {})
+    for row in result["capacities"]:
+        gap = 100 * abs(row["ideal_lru_hit_rate"] - row["hit_rate"])
+        table.check(f"{row['blocks']:,} blocks", gap, at_most=1)
     yield table
 
 

@@ -10,18 +10,20 @@ from benchmarks.fleet import PLAIN, Fleet, Side, in_turn, verify
 from benchmarks.report import Invalid, Table
 from vllm_kvpool.cli.engine import Completion, Engine, Router
 
-HIT_ROUNDS, COLD_ROUNDS = 9, 3
+HIT_ROUNDS, COLD_ROUNDS = 7, 3
 OUTPUT_TOKENS = 4
 DECODE_TOKENS = 129  # the block that they fill is saved before the last of them
 PATIENCE_S = 20
+# Two sections start the same four engines, since starting one by itself leaves a core idle.
+FIRST_FOUR = PLAIN, sides.OURS_OWN, sides.FILE_WRITER, sides.PEER_OWN
 NO_CACHE, OWN_CACHE = "no cache", "own prefix cache"
 
 
 def ttft(fleet: Fleet) -> Iterator[Table]:
-    """Four engines fit at a time, so there are three tables, and `PLAIN` is in them all."""
+    """Four engines fit at a time, so there are three tables."""
     hits = _Hits(fleet)
     ours, peer = sides.OURS_OWN.label, sides.PEER_OWN.label
-    hits.fill(fleet.only(PLAIN, sides.OURS_OWN, sides.FILE_WRITER, sides.PEER_OWN))
+    hits.fill(fleet.only(*FIRST_FOUR))
     table = hits.measure("the segment in the engine", PLAIN, sides.PEER_OWN, sides.OURS_OWN)
     table.ratio(ours, peer, at_most=1.15)
     table.ratio(NO_CACHE, ours, at_least=30)
@@ -37,7 +39,7 @@ def ttft(fleet: Fleet) -> Iterator[Table]:
     table.ratio(NO_CACHE, file, at_least=30)
     yield table
 
-    hits.fill(fleet.only(PLAIN, sides.LMCACHE_SHM, sides.FILE_READER))
+    hits.fill(fleet.only(PLAIN, sides.LMCACHE_SHM, sides.FILE_READER))  # the hand-off needs PLAIN
     table = hits.measure("shared memory", sides.LMCACHE_SHM, sides.FILE_READER)
     table.ratio(file, sides.LMCACHE_SHM.label, at_most=0.9)
     yield table
@@ -68,7 +70,7 @@ class _Hits:
             for side in turns:
                 label = OWN_CACHE if side is PLAIN else side.label
                 samples[label].append(self._time(label, side, len(self._prompt) - 1))
-            if PLAIN in group and not number % (HIT_ROUNDS // COLD_ROUNDS):
+            if PLAIN in group and not number % (HIT_ROUNDS // (COLD_ROUNDS - 1)):
                 cold = self._time(NO_CACHE, PLAIN, 0, cache_salt=secrets.token_hex())
                 samples[NO_CACHE].append(cold)
         return Table(f"Time to first token, {len(self._prompt):,} tokens: {title}", "ms", samples)
@@ -83,9 +85,9 @@ class _Hits:
 
 def overhead(fleet: Fleet) -> Iterator[Table]:
     """One request gives both figures, so the prompt's save counts wherever it lands."""
-    engines = fleet.only(PLAIN, sides.OURS_OWN, sides.FILE_WRITER)
+    engines, savers = fleet.only(*FIRST_FOUR), (sides.OURS_OWN, sides.FILE_WRITER)
     first_ms, next_ms = defaultdict(list), defaultdict(list)
-    for _, turns in in_turn(list(engines), fleet.rounds(COLD_ROUNDS)):
+    for _, turns in in_turn([PLAIN, *savers], fleet.rounds(COLD_ROUNDS)):
         prompt, answers = fleet.prompt(), {}
         for side in turns:
             engine = engines[side]
@@ -105,7 +107,7 @@ def overhead(fleet: Fleet) -> Iterator[Table]:
         ("Time per output token, with decode saves", next_ms, 1.03),
     ):
         table = Table(title, "ms", samples)
-        for side in (sides.OURS_OWN, sides.FILE_WRITER):
+        for side in savers:
             table.ratio(side.label, PLAIN.label, at_most=target)
         yield table
 

@@ -43,14 +43,14 @@ class Table:
         }
         self.checks: list[dict[str, Any]] = []
 
-    def ratio(self, side: str, other: str, **target: float) -> None:
+    def ratio(self, side: str, other: str, name: str = "", **target: float) -> None:
         value = self.sides[side]["median"] / self.sides[other]["median"]
-        self._check(f"{side} / {other}", value, **target)
+        self.check(name or f"{side} / {other}", value, **target)
 
     def limit(self, side: str, at_most: float) -> None:
-        self._check(f"{side}, in {self.unit}", self.sides[side]["median"], at_most=at_most)
+        self.check(f"{side}, in {self.unit}", self.sides[side]["median"], at_most=at_most)
 
-    def _check(
+    def check(
         self, name: str, value: float, at_most: float | None = None, at_least: float | None = None
     ) -> None:
         target, met = None, None
@@ -62,12 +62,11 @@ class Table:
 
     def __str__(self) -> str:
         width = max(map(len, [*self.sides, *(check["name"] for check in self.checks)]))
-        lines = [f"\n{self.title} ({self.unit})", f"  {'':{width}}    Median  Min to max (samples)"]
-        lines += [
-            f"  {side:{width}}  {_figure(row['median']):>8}  {_figure(row['min'])} to "
-            f"{_figure(row['max'])} ({len(row['samples'])})"
-            for side, row in self.sides.items()
-        ]
+        lines = [f"\n{self.title} ({self.unit})"]
+        for side, row in self.sides.items():
+            line, count = f"  {side:{width}}  {_figure(row['median']):>8}", len(row["samples"])
+            spread = f"  median of {count}, from {_figure(row['min'])} to {_figure(row['max'])}"
+            lines.append(line + spread if count > 1 else line)
         for check in self.checks:
             verdict = f"  {check['target']}: {'met' if check['met'] else 'MISSED'}"
             line = f"  {check['name']:{width}}  {check['value']:8.3f}"
