@@ -77,12 +77,13 @@ class TestMooncake(BackendContract):
         return Borrowed(request.getfixturevalue(request.param))
 
 
-def test_reads_from_a_known_peer_avoid_the_stores_busy_wait(remote, monkeypatch):
-    keys = [f"quiet-{index}" for index in range(8)]
-    assert put(remote, keys) == [OK] * 8
-    with remote._client.use() as store:
+@pytest.mark.parametrize("where", ["local", "remote"])
+def test_reads_from_a_known_segment_avoid_the_stores_slow_get(request, where, monkeypatch):
+    backend, keys = request.getfixturevalue(where), [f"quiet-{index}" for index in range(8)]
+    assert put(backend, keys) == [OK] * 8
+    with backend._client.use() as store:
         monkeypatch.delattr(type(store), "batch_get_into")
-    assert get(remote, keys) == [OK] * 8
+    assert get(backend, keys) == [OK] * 8
 
 
 def test_large_batches_at_once_do_not_overflow_the_tcp_queue(remote):

@@ -231,6 +231,14 @@ def test_a_priority_gives_the_store_its_own_engine_which_follows_sleep_and_wake(
     assert cache.round_trip(backend) is ABANDONED, "this transport may finish a failed transfer"
 
 
+def test_an_engine_sleeps_and_wakes_before_it_has_connected(host, pool):
+    os.environ.update(pool[0].env(protocol="ascend"))
+    backend = MooncakeBackend(Context(npu=0))
+    backend.unregister_kv()
+    backend.register_kv(Cache().spans)
+    assert host.shared.transfer_engine is None
+
+
 def test_fabric_memory_registers_nothing(host):
     os.environ["ASCEND_ENABLE_USE_FABRIC_MEM"] = "1"
     (backend, store), cache = host.connect(), Cache()

@@ -163,7 +163,7 @@ class MooncakeBackend(DirectBackend):
                 )
 
     def register_kv(self, memory: Sequence[Span]) -> None:
-        if self._fabric:
+        if self._fabric or not self._placement:  # an engine may wake before its master answers
             return
         try:
             if len(memory) > MAX_REGIONS:

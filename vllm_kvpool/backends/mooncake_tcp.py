@@ -1,10 +1,12 @@
-"""Reads from other processes' segments over TCP, without Mooncake's busy wait.
+"""Loads over TCP, without Mooncake's busy wait.
 
 The store's own `get` spins on a core until its bytes arrive, which starves the threads that move
 and check them. So this asks the master where objects lie, reads them through the store's transfer
-engine, and sleeps meanwhile. Whatever it does not take on is left to the store.
+engine, and sleeps meanwhile. Objects in this process's own segment are copied on the calling
+thread, where the store has one thread for all. Whatever is unusual is left to the store.
 """
 
+import ctypes
 import os
 import threading
 import time
@@ -32,33 +34,37 @@ class TcpEngine:
             if not forced:
                 del os.environ["MC_FORCE_TCP"]
         self.name = f"{host}:{self.engine.get_rpc_port()}"
-        # Peers that the store has read from. The engine greets a new peer under a lock that all
-        # reads need, so a frozen one would hold up the healthy ones.
-        self._greeted: set[str] = set()
+        # Segments that the store has read from. The engine greets a new peer under a lock that
+        # all reads need, so a frozen one would hold up the healthy ones.
+        self._known = {self.name}
 
     def get(self, store: Any, keys: list[str], into: Sequence[Span]) -> list[int]:
         """As the store's `batch_get_into`. No read is under way when it returns."""
         replicas = store.batch_get_replica_desc(keys)  # which leases the objects, as a get does
         places = [self._place(replicas.get(key, ())) for key in keys]
         peers = [place.transport_endpoint if place else "" for place in places]
-        reads = {
-            i: self.engine.batch_transfer_async_read(
-                peers[i], [span.address], [place.buffer_address], [span.size]
-            )
-            for i, (place, span) in enumerate(zip(places, into, strict=True))
-            if peers[i] in self._greeted and place.size == span.size
-        }
-        codes = {}
+        codes, reads, rest = [span.size for span in into], {}, []
         try:
-            if rest := [i for i in range(len(keys)) if i not in reads]:
+            for i, (address, size) in enumerate(into):
+                if peers[i] not in self._known or places[i].size != size:
+                    rest.append(i)
+                elif peers[i] == self.name:
+                    ctypes.memmove(address, places[i].buffer_address, size)
+                else:
+                    reads[i] = self.engine.batch_transfer_async_read(
+                        peers[i], [address], [places[i].buffer_address], [size]
+                    )
+            if rest:
                 columns = zip(*((keys[i], *into[i]) for i in rest), strict=True)
-                codes = dict(zip(rest, store.batch_get_into(*map(list, columns)), strict=True))
-                self._greeted |= {peers[i] for i in rest if codes[i] > 0} - {"", self.name}
+                for i, code in zip(rest, store.batch_get_into(*map(list, columns)), strict=True):
+                    codes[i] = code
+                self._known |= {peers[i] for i in rest if peers[i] and codes[i] > 0}
         finally:
             started = time.monotonic()
             for i, read in reversed(reads.items()):
-                codes[i] = into[i].size if read and self._wait(read, started) else TRANSFER_FAILED
-        return [codes[i] for i in range(len(keys))]
+                if not (read and self._wait(read, started)):
+                    codes[i] = TRANSFER_FAILED
+        return codes
 
     def _place(self, replicas: Iterable[Any]) -> Any:
         """An object's place in memory, if it has just one. The master lists only whole replicas."""
