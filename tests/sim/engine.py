@@ -49,6 +49,7 @@ class Reply:
     params: dict | None = None
     ended: str | None = None
     by_peer: bool = False
+    spoiled: bool = False  # a load within this step has failed, so the step computes garbage
 
 
 def shipped(value):
@@ -269,6 +270,17 @@ class Engine:
     def abort(self, reply):
         reply.ended = reply.ended or "aborted"
         self.core.abort_requests([reply.request.request_id])
+
+    def retrain(self):
+        self.weights += 1
+        for reply in self.replies.values():
+            reply.states = reply.ask.states(self.weights)
+
+    def parked(self):
+        """The requests that have blocks and are not running."""
+        tables = self.scheduler.kv_cache_manager.coordinator.single_type_managers[0].req_to_blocks
+        running = {request.request_id for request in self.scheduler.running}
+        return {name for name, table in tables.items() if table} - running
 
     @property
     def busy(self):

@@ -1,6 +1,7 @@
 """A point-to-point connector, to stand beside the pool under MultiConnector.
 
-It has the KV of each request whose params say `do_remote_prefill` or `peer_has`.
+It has the KV of each request whose params say `do_remote_prefill`, or say what `peer` does: it
+"loads", "breaks" its load, or "breaks at once", which is a load within the step.
 """
 
 from dataclasses import dataclass, field
@@ -27,21 +28,23 @@ class Peer(base.KVConnectorBase_V1, base.SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._rank = Rank.building
         self._orders, self._local, self._served = Orders(), {}, set()
-        self._sent, self._received = set(), set()
+        self._sent, self._received, self._bad = set(), set(), set()
 
     def get_num_new_matched_tokens(self, request, local):
         params, name = request.kv_transfer_params or {}, request.request_id
-        has = params.get("do_remote_prefill") or params.get("peer_has")
+        has = params.get("do_remote_prefill") or params.get("peer")
         if not has or name in self._served or request.sampling_params.prompt_logprobs == 0:
             return 0, False
         self._local[name] = local
         tokens = request.num_prompt_tokens - 1 - local
-        return tokens, tokens > 0
+        return tokens, tokens > 0 and has != "breaks at once"
 
     def update_state_after_alloc(self, request, blocks, tokens):
         name = request.request_id
         self._served.add(name)
         if tokens:
+            reply = self._rank.engine.replies[name]
+            reply.spoiled = reply.ask.params.get("peer") == "breaks at once"
             tables = [[None if b.is_null else b.block_id for b in part] for part in blocks.blocks]
             self._orders.loads.append((name, tables, self._local[name], self._local[name] + tokens))
 
@@ -60,13 +63,25 @@ class Peer(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def start_load_kv(self, forward_context, **_):
         orders = self._get_connector_metadata()
-        for load in orders.loads:
-            loop.Loop.current.spawn(partial(self._load, self._rank.memory.queued, *load), "peer")
+        for name, tables, start, end in orders.loads:
+            way = self._rank.engine.replies[name].ask.params.get("peer", "loads")
+            bad = tables[0][start // self._rank.engine.model.block :]
+            if way == "loads":
+                load = partial(self._load, self._rank.memory.queued, name, tables, start, end)
+                loop.Loop.current.spawn(load, "peer")
+            elif way == "breaks":
+                loop.Loop.current.spawn(partial(self._break, name, bad), "peer")
+            else:
+                self._bad.update(bad)
         for name in orders.sends:
             loop.Loop.current.spawn(partial(self._send, name), "peer")
 
     def _send(self, name):
         self._sent.add(name)
+
+    def _break(self, name, blocks):
+        self._bad.update(blocks)
+        self._received.add(name)
 
     def _load(self, fence, name, tables, start, end):
         memory, reply = self._rank.memory, self._rank.engine.replies[name]
@@ -84,6 +99,10 @@ class Peer(base.KVConnectorBase_V1, base.SupportsHMA):
     def get_finished(self, finished_req_ids):
         done, self._sent, self._received = (self._sent, self._received), set(), set()
         return done
+
+    def get_block_ids_with_load_errors(self):
+        bad, self._bad = self._bad, set()
+        return bad
 
     def _nothing(self, *args, **kwargs):
         pass

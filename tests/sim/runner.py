@@ -31,6 +31,7 @@ class Row:
     state_at: int  # the index of the block that holds the recurrent state
     accepted: int = 0  # drafts, whose states lie in the blocks after `state_at`
     fresh: bool = True
+    spoiled: bool = False
 
 
 @dataclass
@@ -74,6 +75,9 @@ class Batch:
     def __init__(self, engine, groups):
         self.engine, self.model = engine, engine.model
         self.groups = groups  # the layers of each
+        self._window = self.model.window
+        if host.OLD and engine.setup.overlap and self.model.speculation:
+            self._window -= host.DRAFTS  # it frees blocks as if every draft in flight were right
         self.rows = {}
         self.drafts = {}
 
@@ -111,7 +115,10 @@ class Batch:
         ):
             if name in getattr(old, "resumed_req_ids", ()):
                 self._admit(name, computed, added)
-            elif added:
+                continue
+            if self.rows[name].spoiled:  # the scheduler has taken the step back
+                self._admit(name, computed, self.rows[name].tables)
+            if added:
                 for table, blocks in zip(self.rows[name].tables, added, strict=True):
                     table += blocks
 
@@ -127,7 +134,9 @@ class Batch:
             computed=computed,
             tables=[list(table) for table in tables],
             state_at=(computed - 1) // self.model.block,
+            spoiled=reply.spoiled,
         )
+        reply.spoiled = False
 
     def _advance(self, row, count, drafts, work):
         random = self.engine.random
@@ -144,10 +153,13 @@ class Batch:
                 part.append(self._recur(row, table, start, certain, good, end))
                 continue
             size, states = layer.block, row.states[draft:]
+            if row.spoiled:
+                part.writes.add(row.name, table, size, range(start, end), [GARBAGE] * count)
+                continue
             last = min(end + draft * (host.DRAFTS - 1), len(table) * size)
             written = states[start:good] + [GARBAGE] * (last - good)
             part.writes.add(row.name, table, size, range(start, last), written)
-            first = max(0, start - self.model.window + 1) if layer.kind == "sliding" else 0
+            first = max(0, start - self._window + 1) if layer.kind == "sliding" else 0
             read = [p for p in range(first, good) if not (draft and self.engine.blurs(p))]
             part.reads.add(row.name, table, size, read, [states[position] for position in read])
         row.computed, row.fresh = good, False

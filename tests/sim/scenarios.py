@@ -6,6 +6,8 @@ import pytest
 
 from tests.sim.world import World  # isort: skip  # the first to import vLLM
 
+from vllm.v1.core.sched.interface import PauseState
+
 from tests.sim import host, peer
 from tests.sim.growth import growth_per_request
 from tests.sim.model import SHAPES, Ask, Model
@@ -189,6 +191,17 @@ def test_a_reset_during_a_save_isolates_only_that_engine(world, on_reset, cached
     world.settle()
     assert world.serve(engine, ASK).cached == cached
     assert world.serve(other, ASK).cached == 20
+
+
+def test_a_load_evicts_no_block_of_another_groups_own_hit(world):
+    """vLLM 0.23 takes the first group's new blocks before it has claimed the second's old ones."""
+    writer = world.start(Model("sliding"))
+    world.serve(writer, ASK)
+    for filler in range(1, 42, 4):  # moves the own hit towards the head of the free queue
+        engine = world.start(Model("sliding"), prefix_cache=True, blocks=35)
+        world.serve(engine, Ask(PROMPT[:13]))
+        world.serve(engine, Ask(tokens(1, 9 + filler), params={"kvpool_store": False}))
+        assert world.serve(engine, ASK).cached == 20
 
 
 # A save that stores the wrong bytes.
@@ -390,6 +403,58 @@ def test_warm_prompts_that_each_need_over_half_of_the_cache_all_finish(seed, res
         assert [reply.cached for reply in replies] == [40] * 4
 
 
+@each("mode", ["PAUSED_NEW", "PAUSED_ALL"])
+def test_a_pause_waits_for_a_save_so_that_its_reset_succeeds(world, mode):
+    engine, gate = world.start(), Gate(world, "put")
+    reply = engine.add(ASK)
+    world.until(lambda: reply.ended)
+    engine.scheduler.set_pause_state(PauseState[mode])
+    world.tick(5)
+    assert engine.busy
+    gate.opened.update(engine.ranks)
+    world.settle()
+    assert engine.scheduler.reset_prefix_cache(True, reset_connector=True)
+
+
+@each("mode", ["PAUSED_NEW", "PAUSED_ALL"])
+def test_a_pause_during_a_load_can_reset(world, mode):
+    engine = world.start()
+    world.serve(engine, ASK)
+    gate, reply = Gate(world, "get"), engine.add(ASK)
+    world.until(lambda: gate.waiting)
+    engine.scheduler.set_pause_state(PauseState[mode])
+    gate.opened.update(engine.ranks)
+    world.until(lambda: not engine.busy)
+    try:
+        assert engine.scheduler.reset_prefix_cache(True, reset_connector=True)
+    finally:
+        engine.scheduler.set_pause_state(PauseState.UNPAUSED)
+    engine.retrain()
+    world.until(lambda: reply.ended)
+
+
+def test_a_failed_load_is_followed_by_no_second_load_that_could_never_fit(world):
+    """vLLM still reserves blocks for the first, so the second would wait for itself."""
+    engine, ask = world.start(blocks=18, peer="first"), Ask(tokens(0, 42))
+    world.serve(engine, ask)
+    assert world.serve(engine, replace(ask, params={"peer": "breaks"})).ended == "answered"
+
+
+def test_a_preempted_request_may_end_by_a_token_that_was_still_in_flight():
+    """With three steps in flight, vLLM 0.23 loses track of such a request if it is set aside."""
+    preempted = 0
+    for length in range(20, 26):
+        with World() as world:
+            engine = world.start(pp=3, blocks=17, chunk=32, reserve=False)
+            first = engine.add(Ask(tokens(1, 40), 12))
+            while not first.ended:
+                last = engine.add(Ask(tokens(0, length), params={"kvpool_store": False}))
+                world.until(lambda last=last: last.ended)
+                preempted += last.request.num_preemptions
+            world.settle()
+    assert preempted
+
+
 def test_memory_is_flat():
     assert growth_per_request(1000) < 0.25
 
@@ -402,7 +467,7 @@ def test_memory_is_flat():
 def test_when_both_connectors_have_a_prompt_the_loser_loads_nothing(world, order, shape):
     engine = world.start(Model(shape), peer=order, tp=2)
     world.serve(engine, ASK)
-    reply = world.serve(engine, replace(ASK, params={"peer_has": True}))
+    reply = world.serve(engine, replace(ASK, params={"peer": "loads"}))
     ours = total(engine, "loaded_tokens"), any(rank.scattered for rank in engine.ranks)
     expected = (21, True, (0, False)) if order == "first" else (20, False, (20, True))
     assert (reply.cached, reply.by_peer, ours) == expected
@@ -422,6 +487,14 @@ def test_beside_a_point_to_point_connector_the_pool_caches_and_leaves_the_hand_o
     assert (reply.cached, reply.by_peer, world.store.gets) == (21, True, {})
     turn_two = Ask(PROMPT + tuple(reply.tokens) + tokens(1, 3), params=PREFILL)
     assert world.serve(producer, turn_two).cached == 28
+
+
+@each("order", ["first", "last"])
+@each("way", ["breaks", "breaks at once"])
+def test_kv_that_the_other_connector_failed_to_load_never_reaches_the_pool(world, order, way):
+    engine = world.start(peer=order)
+    assert world.serve(engine, replace(ASK, params={"peer": way})).ended == "answered"
+    assert world.serve(engine, ASK).cached == 20
 
 
 # Prefill and decode through the pool.

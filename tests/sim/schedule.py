@@ -12,6 +12,8 @@ from hypothesis.internal.conjecture.engine import ConjectureRunner
 
 from tests.sim.world import World  # isort: skip  # the first to import vLLM
 
+from vllm.v1.core.sched.interface import PauseState
+
 from tests.sim import host
 from tests.sim.model import SHAPES, Ask, Model, extend
 from tests.sim.store import FAULTS
@@ -35,9 +37,13 @@ class Schedule:
 
 
 def any_of(**choices):
-    """One draw for all fields, since a draw costs Hypothesis more than a step costs an engine."""
-    rows = list(itertools.product(*choices.values()))
-    return st.sampled_from(rows).map(lambda row: dict(zip(choices, row, strict=True)))
+    """One draw, with a byte for each field: Hypothesis's draws are slow, and its integers small."""
+
+    def decode(data):
+        pairs = zip(choices.items(), data, strict=True)
+        return {name: values[byte % len(values)] for (name, values), byte in pairs}
+
+    return st.binary(min_size=len(choices), max_size=len(choices)).map(decode)
 
 
 MODELS = any_of(
@@ -72,14 +78,14 @@ ASKS = any_of(
 )
 AFTERMATHS = any_of(
     ticks=(0, 0, 1, 2, 3, 5, 8, 13),
-    upset=(*[None] * 14, *["abort"] * 4, "evict", "damage", "outage", "stall", "reset", "retrain"),
+    upset=(*[None] * 24, *["abort", "evict", "damage"] * 3, "outage", "stall", "reset", "pause"),
     choice=range(64),
 )
 WEATHER = any_of(
-    faults=[()] * 12 + [*itertools.combinations((*FAULTS, "device"), 2), (*FAULTS, "device")],
+    faults=[()] * 20 + [*itertools.combinations((*FAULTS, "device"), 2), (*FAULTS, "device")],
     fault_rate=(0.03, 0.1, 0.3),
     turns=(40, 200, 100, 8),
-    seed=range(64),
+    seed=range(256),
 )
 
 
@@ -167,15 +173,13 @@ class Player:
             last = self.asked[-1 - choice % len(self.asked)][1].ask
             prompt = last.prompt + last.answer()[: last.length] + tokens(choice, own)
             ask = replace(last, prompt=prompt[:LONGEST_PROMPT], length=length, params=None)
-        if kind == "image" and self.schedule.model.recurrent:
-            kind = "plain"  # vLLM cannot always cut such a prompt into steps
-        name = "ab"[choice // 3 % 2]
+        name, size = "ab"[choice // 3 % 2], min(3, (len(ask.prompt) + 1) // 2)
         ask = replace(
             ask,
             **{
                 "salt": {"salt": name},
                 "lora": {"lora": f"adapter {name}"},
-                "image": {"image": (name * 64, len(prompt) // 2, 1 + len(prompt) // 4)},
+                "image": {"image": (f"{name}{size:063}", len(ask.prompt) // 2, size)},
                 "logprobs": {"prompt_logprobs": True},
                 "private": {"params": {"kvpool_store": False}},
             }.get(kind, {}),
@@ -186,7 +190,8 @@ class Player:
             self.prefills.append((self._send(first, prefill), ask))
             return
         if first.setup.peer and choice % 5 < 2:
-            ask = replace(ask, params={"peer_has": True} | (ask.params or {}))
+            way = "breaks" if choice % 5 and len(first.groups) == 1 else "loads"
+            ask = replace(ask, params={"peer": way} | (ask.params or {}))
         self._send(self.engines[choice // 7 % len(self.engines)], ask)
 
     def abort(self, choice):
@@ -221,18 +226,22 @@ class Player:
         engine.scheduler.reset_prefix_cache(reset_connector=True)
         self.shared &= engine.setup.options["on_reset"] == "keep"
 
-    def retrain(self, choice):
-        """A pause, which aborts and then waits until there is no work; then new weights."""
-        engine = self.engines[choice % len(self.engines)]
-        if engine.setup.options["on_reset"] == "keep":
-            return
+    def pause(self, choice):
+        """As vLLM pauses, in one of its three modes; then new weights, where that is allowed."""
+        engine, mode = self.engines[choice % len(self.engines)], choice // 2 % 3
         self.world.after_step = lambda: None
-        for reply in engine.replies.values():
-            engine.abort(reply)
+        if mode == 0:
+            for reply in engine.replies.values():
+                engine.abort(reply)
+        engine.scheduler.set_pause_state(PauseState(max(mode, 1)))
         self.world.until(lambda: not engine.busy)
-        assert engine.scheduler.reset_prefix_cache(True, reset_connector=True)
-        engine.weights += 1 + choice
-        self.world.after_step, self.shared = self._route, False
+        if not engine.parked():  # vLLM refuses to reset under a request that has loaded its KV
+            assert engine.scheduler.reset_prefix_cache(True, reset_connector=True)
+            if engine.setup.options["on_reset"] == "isolate":
+                engine.retrain()
+                self.shared = False
+        engine.scheduler.set_pause_state(PauseState.UNPAUSED)
+        self.world.after_step = self._route
 
     def check_hits_return(self):
         """Whatever came before, a healthy store serves hits within 30 s."""
