@@ -247,12 +247,12 @@ def run(*command, **env):
     return done.stdout.strip()
 
 
-def compile_into(folder, python, *settings):
+def compile_into(folder, python, *settings, target="_copy"):
     run(
         *("cmake", "-S", ROOT, "-B", folder, "-DKVPOOL_WERROR=1"),
         *(f"-DPython_EXECUTABLE={python}", f"-Dnanobind_DIR={nanobind.cmake_dir()}", *settings),
     )
-    run("cmake", "--build", folder, "--target", "_copy", "--parallel", "2")
+    run("cmake", "--build", folder, "--target", target, "--parallel", "2")
 
 
 @pytest.fixture(scope="module", params=["installed", "sanitized", "aarch64"])
@@ -281,6 +281,7 @@ def report(request, tmp_path_factory):
             *("-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++", "-DCMAKE_BUILD_TYPE=Release"),
             f"-DPython_INCLUDE_DIR={next(python.parent.glob('usr/include/python3*'))}",
             "-DCMAKE_CROSSCOMPILING_EMULATOR=env",  # `python` starts qemu itself.
+            target="all",  # Most Ascend hosts are aarch64, so every module must compile there.
         )
     work = {
         "cases": [case for case, _ in cases()],
