@@ -1,5 +1,6 @@
 """Runs once for each vLLM version, in a process of its own: see test_simulation.py."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -390,17 +391,27 @@ def test_transfers_of_an_aborted_request_end_in_any_order(world, operation, orde
     world.settle()
 
 
-@each("seed", range(6))
+@each("order", list(itertools.permutations(range(3))), ids=str)
 @each("reserve", [True, False])
-def test_warm_prompts_that_each_need_over_half_of_the_cache_all_finish(seed, reserve):
-    with World(seed, turns=8) as world:
-        asks, writer = [Ask(tokens(i, 41), 4) for i in range(4)], world.start()
-        for ask in asks:
-            world.serve(writer, ask)
-        engine = world.start(blocks=20, reserve=reserve)
-        replies = [engine.add(ask) for ask in world.random.sample(asks, len(asks))]
+def test_warm_prompts_that_each_need_over_half_of_the_cache_all_finish(world, order, reserve):
+    """Lookups end in `order`, since each waits for its own hand-off."""
+    producer, consumer = pair(world, consumer={"blocks": 20, "reserve": reserve})
+    asks, hidden = [], []
+    for seed in range(3):
+        asks.append(prefill(world, producer, tokens(seed, 41)))
         world.settle()
-        assert [reply.cached for reply in replies] == [40] * 4
+        key = keys_at(world, 0)[-1]
+        hidden.append((key, world.store.read(key)))
+        world.store.evict(key)
+    gate, replies = Gate(world, "get"), [consumer.add(ask) for ask in asks]
+    for index in order:
+        world.store.replace(*hidden[index])
+        world.sleep(0.1)
+        world.tick(3)
+    gate.opened.update(consumer.ranks)
+    world.settle()
+    assert {reply.ended for reply in replies} == {"answered"}
+    assert [reply.cached for reply in replies] == [40] * 3
 
 
 @each("mode", ["PAUSED_NEW", "PAUSED_ALL"])
