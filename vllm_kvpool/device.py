@@ -1,7 +1,9 @@
 """How bytes move between KV memory and host buffers. This one is for KV in host memory."""
 
 import mmap
+import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from vllm_kvpool.layout import Unit
 
@@ -16,6 +18,13 @@ class Device:
 
     def enter_thread(self) -> None:
         """Called first on each thread that copies or calls the store."""
+        # OpenMP pins each of a CPU engine's threads to one core, and a new thread inherits that
+        # of its parent. Ours may use any core that the engine does.
+        cores: set[int] = set()
+        for thread in os.listdir("/proc/self/task"):
+            with suppress(ProcessLookupError):
+                cores |= os.sched_getaffinity(int(thread))
+        os.sched_setaffinity(0, cores)
 
     def allocate(self, size: int) -> memoryview:
         """Host memory for staging, which lives as long as the process."""

@@ -63,6 +63,7 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             self._vllm_config, cache, self._settings, nested=self._nested
         )
         self._closing.callback(self._scheduler.close)
+        host.free_parked_on_reset(self._scheduler.is_parked)
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         if not host.HAS_HOOKS:

@@ -103,6 +103,28 @@ def caller(class_name: str) -> Any:
     return None
 
 
+def free_parked_on_reset(is_parked: Callable[[str], bool]) -> None:
+    """A pause preempts the running requests and then raises if any block is in use, which on
+    0.23 ends the engine. So a request that has loaded, but not yet run, starts over too."""
+    scheduler = caller("Scheduler")
+    reset = scheduler.reset_prefix_cache
+
+    def free_and_reset(reset_running_requests: bool = False, reset_connector: bool = False) -> Any:
+        for request_id, request in scheduler.requests.items() if reset_running_requests else ():
+            arrived = request_id in scheduler.finished_recving_kv_req_ids
+            if is_parked(request_id) and (
+                arrived or request.status.name in ("WAITING", "PREEMPTED")
+            ):
+                scheduler.kv_cache_manager.free(request)
+                scheduler._inflight_prefills.discard(request)
+                request.num_computed_tokens = 0
+                if arrived:
+                    scheduler.failed_recving_kv_req_ids.add(request_id)
+        return reset(reset_running_requests, reset_connector)
+
+    scheduler.reset_prefix_cache = free_and_reset
+
+
 def backport_hooks(has_work: Callable[[], bool]) -> Any:
     """Teach the 0.23 scheduler that is binding us what later ones know; return its manager."""
     scheduler = caller("Scheduler")

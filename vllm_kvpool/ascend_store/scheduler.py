@@ -30,7 +30,8 @@ class _Tracked:
     wants_tail: bool
     cursor: Cursor | None  # None if nothing of it is to be saved
     lookup: Lookup | None = None
-    loaded_at: int = -1  # the request's preemptions at its last load
+    admitted_at: int = -1  # the request's preemptions when it last got blocks
+    parked: bool = False  # it has blocks for our load, and has not run since
     local: int = 0  # the engine's own hit
     running: bool = False  # its computed tokens are really there, or on their way in a step
     unverified: bool = False  # another connector loads it within a step, which can still fail
@@ -70,6 +71,9 @@ class PoolScheduler:
         """Reports travel only on steps, so an idle engine must keep stepping for them."""
         return self.ledger.busy or self._has_news or not self._roster.fingerprint
 
+    def is_parked(self, request_id: str) -> bool:
+        return request_id in self._tracked and self._tracked[request_id].parked
+
     def _track(self, request: Any) -> _Tracked:
         if tracked := self._tracked.get(request.request_id):
             return tracked
@@ -105,7 +109,9 @@ class PoolScheduler:
             return None
         tracked = self._track(request)
         tracked.local, tracked.running = local, False
-        if tracked.loaded_at == request.num_preemptions:  # that load failed; it gets no other
+        if tracked.admitted_at == request.num_preemptions:
+            # A load failed, ours or another connector's. A second could fail for ever, or never
+            # fit, since vLLM still reserves room for the first.
             self._loads.end(request.request_id)
             return 0
         theirs = self._nested and tracked.params.remote_prefill
@@ -130,6 +136,7 @@ class PoolScheduler:
         """The request has blocks: for our load, for another connector's, or to run."""
         tracked = self._track(request)
         lookup, tracked.lookup = tracked.lookup, None
+        tracked.admitted_at, tracked.parked = request.num_preemptions, load_tokens > 0
         if not load_tokens:
             if lookup:
                 self._loads.cancel(lookup)
@@ -138,7 +145,6 @@ class PoolScheduler:
             return
         assert lookup is not None
         job = self._loads.start(request, lookup, load_tokens, self.ledger.next_id)
-        tracked.loaded_at = request.num_preemptions
         if cursor := tracked.cursor:
             cursor.loaded = range(lookup.local, job.end_token)
             cursor.promised = job.end_token
@@ -276,8 +282,10 @@ class PoolScheduler:
         self._roster.epoch = secrets.token_hex(16)
         for tracked in list(self._tracked.values()):
             self._forget(tracked)
+            fresh = self._track(tracked.request)
+            fresh.admitted_at, fresh.parked = tracked.admitted_at, tracked.parked
             if tracked.request.num_computed_tokens:  # it has KV from before the reset
-                self._track(tracked.request).cursor = None
+                fresh.cursor = None
         logger.warning(
             "kvpool was reset, so this engine no longer shares KV with others; "
             "set on_reset: keep if its weights do not change"
