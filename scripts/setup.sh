@@ -9,7 +9,7 @@ VLLM_WHEEL=${VLLM_WHEEL:-}
 TORCH=torch==2.13.0+cpu
 E2E_APT=(curl git iproute2 redis-server util-linux)
 E2E_PIP=(build==1.6.1 nanobind==3.1.0 pytest==9.2.0 pytest-timeout==2.4.0 redis==8.2.1
-    vllm-router==0.1.17)
+    openyuanrong-datasystem==0.8.1 vllm-router==0.1.17)
 python=.venv/bin/python
 
 pip() { "$python" -m pip --disable-pip-version-check --quiet "$@"; }
@@ -65,7 +65,7 @@ cpu_engine() {
 
 test_tools() {
     pip install "${E2E_PIP[@]}" gguf==0.19.0 greenlet==3.5.6 hypothesis==6.177.3 import-linter==2.18 \
-        matplotlib==3.11.2 mypy==2.5.0 openyuanrong-datasystem==0.8.1 ruff==0.17.8
+        matplotlib==3.11.2 mypy==2.5.0 ruff==0.17.8
 }
 
 # The oldest and the newest supported host, unpacked for the tests that drive their real code.

@@ -5,6 +5,7 @@ The pages' ports and addresses exist only there. The model that they name is a l
 
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -33,7 +34,7 @@ class Terminal(engine.Server):
         return super()._launch(argv, env)
 
     def stop(self):
-        self.send(15)  # as Ctrl-C does, this reaches the shell's children too
+        self.send(signal.SIGTERM)  # as Ctrl-C does, this reaches the shell's children too
         super().stop()
 
 

@@ -20,6 +20,7 @@ from vllm_kvpool.cli.engine import connector, on_cpu
 TOLERANCE = 1e-3 if on_cpu() else 0.05
 PATIENCE_S = 120
 SMALL_CACHE = "--kv-cache-memory-bytes=134217728"
+BUSY = ("vllm:kvpool_held_blocks", "vllm:kv_cache_usage_perc", "vllm:num_requests_running")
 
 _seeds = itertools.count()
 
@@ -69,11 +70,7 @@ class PoolEngine(Engine):
         return answer.cached_tokens
 
     def settle(self):
-        gauges = ("kvpool_held_blocks", "kv_cache_usage_perc", "num_requests_running")
-        eventually(
-            lambda: not any(self.metric(f"vllm:{gauge}") for gauge in gauges),
-            "the engine holds no block",
-        )
+        eventually(lambda: not self.metric(*BUSY), "the engine holds no block")
 
     def count(self, name, **labels):
         return self.metric(f"vllm:kvpool_{name}_total", **labels)
@@ -134,7 +131,7 @@ class Rig(ExitStack):
         return self._ready(self._start(model, flags, None, env))
 
     def engine(self, plain, pool, *flags, role="kv_both", model=None, env=None, kv=None, **options):
-        """An engine like `plain` that uses `pool`. `kv` overrides parts of the connector's config."""
+        """An engine like `plain` that uses `pool`. `kv` overrides parts of its transfer config."""
         config = connector(role, **pool.options, **options) | (kv or {})
         env = pool.env | plain.env | (env or {})
         engine = self._start(model or plain.model, (*plain.flags, *flags), config, env)

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from tests import models
 from tests.e2e.rig import TOLERANCE, assert_same, eventually, prompt, together
 from tests.engines import launch
+from tests.servers import YuanrongWorker
 from vllm_kvpool.cli.engine import ENV, EngineError, connector, on_cpu
 
 
@@ -146,6 +147,24 @@ def test_the_pool_extends_a_hit_in_the_engines_own_prefix_cache(rig, gqa, backen
     assert second.count("loaded_tokens") == 3 * block
     assert second.hit(tokens) == 5 * block
     assert second.count("loaded_tokens") == 3 * block
+
+
+def test_engines_share_through_a_yuanrong_worker(rig, gqa):
+    worker = rig.enter_context(YuanrongWorker(rig.folder))
+    pool = SimpleNamespace(options={"backend": "yuanrong"}, env=worker.env())
+    first, second, tokens = rig.engine(gqa, pool), rig.engine(gqa, pool), prompt(513)
+    assert [first.hit(tokens), second.hit(tokens)] == [0, 512]
+
+
+def test_under_multi_connector_the_pool_that_loses_the_load_still_saves(rig, gqa):
+    front, back = rig.pool(), rig.pool()
+    both = {"connectors": [connector(**front.options), connector(**back.options)]}
+    multi = {"kv_connector": "MultiConnector", "kv_connector_extra_config": both}
+    engine, alone = rig.engine(gqa, front, kv=multi), rig.engine(gqa, back)
+    tokens = prompt(513)
+    assert [alone.hit(tokens), engine.hit(tokens)] == [0, 512]
+    assert sorted(front.keys()) == sorted(back.keys())
+    assert '"kv_load_failure_policy": "recompute"' in engine.output()
 
 
 def test_a_prompt_far_larger_than_the_staging_memory_is_saved_and_loaded(rig, gqa):

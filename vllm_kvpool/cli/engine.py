@@ -156,12 +156,12 @@ class Client:
             ttft_s=ttft_s,
         )
 
-    def metric(self, name: str, **labels: str) -> float:
-        """The sum of the samples on /metrics that have this name and these labels."""
+    def metric(self, *names: str, **labels: str) -> float:
+        """The sum of the samples on /metrics that have one of these names, and these labels."""
         return sum(
             float(value)
             for found, have, value in _SAMPLE.findall(self.get("/metrics"))
-            if found == name and all(f',{k}="{v}"' in f",{have}" for k, v in labels.items())
+            if found in names and all(f',{k}="{v}"' in f",{have}" for k, v in labels.items())
         )
 
     def _open(self, path: str, body: Any, headers: Mapping[str, str] | None = None) -> Any:

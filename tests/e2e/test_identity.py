@@ -1,0 +1,157 @@
+"""Engines and requests share KV only when it means the same."""
+
+import base64
+import io
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from tests import models
+from tests.e2e.rig import assert_same, prompt
+from vllm_kvpool.cli.engine import on_cpu
+
+ROPE = {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 10000.0}}
+
+
+def test_weights_are_known_by_their_content_and_not_their_path(rig, gqa):
+    pool, tokens, folder = rig.pool(), prompt(257), rig.path("checkpoint")
+    shutil.copytree(gqa.model, folder)
+    with rig.engine(gqa, pool, model=folder) as first:
+        assert first.hit(tokens) == 0
+    moved = folder.rename(rig.path("moved"))
+    shutil.copytree(models.model("gqa", seed=1), folder)
+    with rig.plain(folder) as plain, rig.engine(plain, pool) as impostor:
+        assert impostor.hit(tokens) == 0
+    assert rig.engine(gqa, pool, model=moved).hit(tokens) == 256
+
+
+class TestOneSettingChanged:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def filled(class_rig, gqa):
+        pool, tokens = class_rig.pool(), prompt(513)
+        first = class_rig.engine(gqa, pool)
+        first.hit(tokens)
+        return first, pool, tokens
+
+    @pytest.mark.parametrize(
+        ("flags", "options"),
+        [
+            pytest.param([f"--hf-overrides={json.dumps(ROPE)}"], {}, id="rope"),
+            pytest.param([f"--dtype={'bfloat16' if on_cpu() else 'float16'}"], {}, id="dtype"),
+            pytest.param([], {"namespace": "another tenant"}, id="namespace"),
+        ],
+    )
+    def test_it_hits_only_on_its_own(self, rig, filled, flags, options):
+        first, pool, tokens = filled
+        other = rig.engine(first.plain, pool, *flags, **options)
+        assert other.complete(tokens).cached_tokens == 0
+        other.settle()
+        assert other.complete(tokens).cached_tokens == 512
+        assert first.hit(tokens) == 512
+
+
+def test_engines_with_separate_pools_know_nothing_of_each_other(rig, gqa):
+    first, second = (rig.engine(gqa, rig.pool()) for _ in range(2))
+    tokens = prompt(257)
+    assert [first.hit(tokens), first.hit(tokens)] == [0, 256]
+    first.stop()
+    assert [second.hit(tokens), second.hit(tokens)] == [0, 256]
+
+
+def test_an_adapter_is_known_by_its_content_and_not_its_name(rig):
+    updating = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    plain = rig.plain(models.model("gqa"), "--enable-lora", "--max-loras=2", env=updating)
+    engine = rig.engine(plain, rig.pool())
+    tokens = prompt(257)
+
+    def load(name, seed):
+        shutil.copytree(models.adapter(seed), rig.folder / name, dirs_exist_ok=True)
+        body = {"lora_name": name, "lora_path": str(rig.folder / name), "load_inplace": True}
+        for server in (plain, engine):
+            server.post("/v1/load_lora_adapter", body)
+
+    load("a", seed=1)
+    load("b", seed=2)
+    names = (plain.model, "a", "b")
+    assert len({tuple(plain.complete(tokens, model=name).logprobs) for name in names}) == 3
+    assert [engine.hit(tokens, model=name) for name in names] == [0, 0, 0]
+    assert [engine.hit(tokens, model=name) for name in names] == [256, 256, 256]
+    load("a", seed=3)
+    assert engine.hit(tokens, model="a") == 0
+    load("renamed", seed=1)
+    engine.hit(prompt(3), model="renamed")  # a worker reads an adapter when it is first used
+    assert engine.hit(tokens, model="renamed") == 256
+
+
+def test_prompt_embeddings_are_known_by_their_values(rig):
+    import torch
+
+    plain = rig.plain(models.model("gqa"), "--enable-prompt-embeds")
+    engine = rig.engine(plain, rig.pool())
+
+    def hit(embeddings):
+        torch.save(embeddings, saved := io.BytesIO())
+        return engine.hit(None, prompt_embeds=base64.b64encode(saved.getvalue()).decode())
+
+    embeddings = torch.randn(385, 256, generator=torch.Generator().manual_seed(0))
+    assert [hit(embeddings), hit(embeddings)] == [0, 384]
+    embeddings[200] *= -1
+    assert hit(embeddings) in (0, 128)
+    assert engine.hit([0] * 385) == 0  # vLLM pads such a prompt's tokens with zeros
+
+
+def test_a_hit_ends_before_an_image_that_differs(rig):
+    from PIL import Image
+
+    template = rig.path("template.jinja")
+    template.write_text(
+        "{% for part in messages[0].content %}"
+        "{{ part.text if part.type == 'text' else '<image>' }} {% endfor %}"
+    )
+    flags = (f"--chat-template={template}", "--chat-template-content-format=openai")
+    plain = rig.plain(models.model("vision"), *flags)
+    engine = rig.engine(plain, rig.pool())
+    before, after = models.spell(prompt(200)), models.spell(prompt(200))
+
+    def chat(server, colour):
+        Image.new("RGB", (64, 64), colour).save(png := io.BytesIO(), "PNG")
+        url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+        content = [
+            {"type": "text", "text": before},
+            {"type": "image_url", "image_url": {"url": url}},
+            {"type": "text", "text": after},
+        ]
+        body = {"messages": [{"role": "user", "content": content}], "max_tokens": 4}
+        body |= {"temperature": 0, "ignore_eos": True, "logprobs": True}
+        reply = server.post("/v1/chat/completions", body)
+        steps = reply["choices"][0]["logprobs"]["content"]
+        return SimpleNamespace(
+            tokens=[step["token"] for step in steps],
+            logprobs=[step["logprob"] for step in steps],
+            cached=(reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens") or 0,
+        )
+
+    def hit(colour):
+        answer = chat(engine, colour)
+        assert_same(answer, chat(plain, colour))
+        engine.settle()
+        return answer.cached
+
+    assert chat(plain, "red").logprobs != chat(plain, "blue").logprobs
+    assert [hit("red"), hit("red"), hit("blue"), hit("blue")] == [0, 384, 128, 384]
+
+
+def test_a_reset_leaves_this_engine_no_old_hit_and_takes_nothing_from_others(rig, gqa):
+    pool, tokens = rig.pool(), prompt(257)
+    engine, other = rig.engine(gqa, pool), rig.engine(gqa, pool)
+    engine.hit(tokens)
+    engine.forget()
+    assert engine.hit(tokens) == 256  # a reset without the flag leaves the pool alone
+    assert engine.post("/reset_prefix_cache?reset_external=true")["success"]
+    assert [engine.hit(tokens), engine.hit(tokens)] == [0, 256]
+    assert other.hit(tokens) == 256
+    later = prompt(257)
+    assert [engine.hit(later), other.hit(later)] == [0, 0]
