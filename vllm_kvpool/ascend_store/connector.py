@@ -84,6 +84,8 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def update_connector_output(self, connector_output: Any) -> None:
         if report := connector_output.kv_connector_worker_meta:
             self._scheduler.update(report)
+        if not host.SERVES_HOLDERS_FIRST:
+            self._scheduler.let_go_first(connector_output.finished_recving or ())
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         return False, self._scheduler.finished(request)

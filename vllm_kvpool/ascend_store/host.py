@@ -11,6 +11,8 @@ from vllm_kvpool.errors import ConfigError
 
 # 0.23 lacks several hooks, which `backport_hooks` adds to its scheduler.
 HAS_HOOKS = hasattr(base.KVConnectorBase_V1, "get_transfer_results")
+# 0.23 stops at the first waiting request that does not fit, even if one behind it has the blocks.
+SERVES_HOLDERS_FIRST = HAS_HOOKS
 HAS_SLEEP_HOOKS = hasattr(base.KVConnectorBase_V1, "unregister_kv_caches")
 
 _KNOWN = ("FullAttention", "SlidingWindow", "ChunkedLocalAttention", "Mamba")

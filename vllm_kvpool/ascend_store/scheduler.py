@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +64,7 @@ class PoolScheduler:
         self._tracked: dict[str, _Tracked] = {}
         self._admitted: dict[str, bool] = {}  # in this step; true if it did not wait for a load
         self._due: dict[str, int] = {}  # `Cursor.due`, here so that a step scans no request
+        self._first: set[str] = set()
         self._held = 0  # as last recorded
         self._plan = Plan(self._client.address)
         self._has_news = False
@@ -73,6 +75,10 @@ class PoolScheduler:
 
     def is_parked(self, request_id: str) -> bool:
         return request_id in self._tracked and self._tracked[request_id].parked
+
+    def let_go_first(self, request_ids: Iterable[str]) -> None:
+        """These have loaded. Others step aside until they run, so that none blocks their way."""
+        self._first.update(self._tracked.keys() & request_ids)
 
     def _track(self, request: Any) -> _Tracked:
         if tracked := self._tracked.get(request.request_id):
@@ -105,7 +111,8 @@ class PoolScheduler:
 
     def match(self, request: Any, local: int) -> int | None:
         """Tokens past `local` to load, or None to be asked again. Commits nothing."""
-        if not self._roster.fingerprint:
+        self._first.discard(request.request_id)
+        if self._first or not self._roster.fingerprint:
             return None
         tracked = self._track(request)
         tracked.local, tracked.running = local, False
@@ -136,6 +143,7 @@ class PoolScheduler:
         """The request has blocks: for our load, for another connector's, or to run."""
         tracked = self._track(request)
         lookup, tracked.lookup = tracked.lookup, None
+        self._first.discard(request.request_id)
         tracked.admitted_at, tracked.parked = request.num_preemptions, load_tokens > 0
         if not load_tokens:
             if lookup:
@@ -247,6 +255,7 @@ class PoolScheduler:
                 cursor.failed = True
                 self.stats.record("dropped_saves", 1, "held_cap")
         self._forget(tracked)
+        self._first.discard(request.request_id)
         if not (self._produces and tracked.params.remote_decode):
             return None
         kept = cursor and not cursor.failed and self._roster.state < State.NO_SAVES
