@@ -32,7 +32,7 @@ RECOVERY_S = 30
 # Outages last from far less than the timeouts to several of them.
 TIMEOUTS = {"ASCEND_CONNECT_TIMEOUT": "2000", "ASCEND_TRANSFER_TIMEOUT": "2000"}
 OUTAGES_S, CALM_S = (0.05, 0.5, 1.5, 3, 8), (3, 25)
-SMALL_CACHE = f"--kv-cache-memory-bytes={24 << 20}"  # so that requests wait and are preempted
+SMALL_CACHE = f"--kv-cache-memory-bytes={24 << 20}"  # 48 blocks, so that each is soon used again
 WORDS = range(models.FIRST_WORD, models.VOCAB)
 BUSY_GAUGES = ("kvpool_held_blocks", "kv_cache_usage_perc", "num_requests_running")
 
