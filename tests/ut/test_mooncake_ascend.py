@@ -231,6 +231,22 @@ def test_a_priority_gives_the_store_its_own_engine_which_follows_sleep_and_wake(
     assert cache.round_trip(backend) is ABANDONED, "this transport may finish a failed transfer"
 
 
+@pytest.mark.parametrize(
+    ("host", "version", "shared"),
+    [("0.23.0", "0.23.0", True), ("0.35.0", "0.35.0", False)],
+    indirect=["host"],
+)
+def test_resources_give_the_store_its_own_engine_only_where_the_host_does(
+    host, version, shared, monkeypatch
+):
+    monkeypatch.syspath_prepend(Path(sys.prefix, "hosts", version))
+    os.environ[RESOURCES] = '{"comm_resource_config.listen_port": 26666}'
+    (backend, store), cache = host.connect(), Cache()
+    backend.register_kv(cache.spans)
+    assert cache.round_trip(backend) is OK
+    assert (store.engine is host.shared.transfer_engine) == shared
+
+
 def test_an_engine_sleeps_and_wakes_before_it_has_connected(host, pool):
     os.environ.update(pool[0].env(protocol="ascend"))
     backend = MooncakeBackend(Context(npu=0))

@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Sequence
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import Any
 
 from vllm_kvpool.backends.base import Context, DirectBackend, Outcome, Span, address_of
@@ -21,6 +21,7 @@ from vllm_kvpool.backends.native import Client, in_batches, require
 from vllm_kvpool.backends.units import format_size
 from vllm_kvpool.errors import ConfigError
 
+HOST = "vllm-ascend"
 BATCH_KEYS = 256  # so that four calls at once fit the TCP queue even at Mooncake's default size
 LOOKUP_KEYS = 16384
 MAX_REGIONS = 256  # that HCCL registers in one process
@@ -145,7 +146,9 @@ class MooncakeBackend(DirectBackend):
         self.context.enter_thread()
         if self._resources:
             os.environ[RESOURCES] = self._resources
-        if self._fabric or self._resources:
+        # Only from 0.35 do resources ask for a second engine; before, they set up the one.
+        on_023 = any(d.version.startswith("0.23.") for d in metadata.distributions(name=HOST))
+        if self._fabric or (self._resources and not on_023):
             return {"local_hostname": host, "local_buffer_size": 0}
         module = "vllm_ascend.distributed.kv_transfer.utils.mooncake_transfer_engine"
         self._shared = import_module(module).global_te
