@@ -299,6 +299,7 @@ class Engine:
         return ran
 
     def _receive(self, reply, output):
+        self.world.progress()
         reply.tokens += output.new_token_ids
         reply.params = output.kv_transfer_params or reply.params
         if output.finish_reason is FinishReason.ERROR:

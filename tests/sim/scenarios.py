@@ -436,11 +436,9 @@ def test_a_pause_during_a_load_can_reset(world, mode):
     engine.scheduler.set_pause_state(PauseState[mode])
     gate.opened.update(engine.ranks)
     world.until(lambda: not engine.busy)
-    try:
-        assert engine.scheduler.reset_prefix_cache(True, reset_connector=True)
-    finally:
-        engine.scheduler.set_pause_state(PauseState.UNPAUSED)
+    assert engine.scheduler.reset_prefix_cache(True, reset_connector=True)
     engine.retrain()
+    engine.scheduler.set_pause_state(PauseState.UNPAUSED)
     world.until(lambda: reply.ended)
 
 
@@ -557,7 +555,9 @@ def test_a_decoder_computes_what_does_not_come_in_time(world):
     world.store.evict(*keys_at(world, 12))
     assert world.serve(consumer, ask).cached == 12
     (waited_s,) = consumer.metrics["handoff_wait_seconds|timeout"]
-    assert TIMEOUT_S <= waited_s <= TIMEOUT_S + 1  # a tick is at most a second
+    assert (
+        TIMEOUT_S <= waited_s <= TIMEOUT_S + 2
+    )  # idle ticks grow to a second, and a poll takes two
     assert "ASCEND_TRANSFER_TIMEOUT" in world.log[-1]
 
 

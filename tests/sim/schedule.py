@@ -235,7 +235,7 @@ class Player:
                 engine.abort(reply)
         engine.scheduler.set_pause_state(PauseState(max(mode, 1)))
         self.world.until(lambda: not engine.busy)
-        if not engine.parked():  # vLLM refuses to reset under a request that has loaded its KV
+        if not (engine.setup.peer and engine.parked()):  # vLLM refuses, under the peer's load
             assert engine.scheduler.reset_prefix_cache(True, reset_connector=True)
             if engine.setup.options["on_reset"] == "isolate":
                 engine.retrain()

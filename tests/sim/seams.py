@@ -27,7 +27,6 @@ class LateDevice(Device):
         loop.pause()
         for block in map(engine.pool.blocks.__getitem__, blocks):
             engine.world.expect(block.ref_cnt and not block.is_null, "copied a free or null block")
-        engine.world.progress()
         if engine.world.device_fails():
             raise OSError("injected device fault")
 

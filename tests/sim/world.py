@@ -95,8 +95,7 @@ class World:
         for _ in range(count):
             for engine in self.engines:
                 if engine.busy:
-                    if engine.step():
-                        self.progress()
+                    self.loop.moved |= engine.step()
                     self._check_held(engine)
             self.after_step()
             self.meanwhile()
