@@ -4,7 +4,7 @@ import http.client
 import json
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from functools import partial
 
@@ -63,6 +63,14 @@ def skips_the_store(engine, tokens):
     return failures() == 0
 
 
+def post_then_thaw(engine, path, peer):
+    with ThreadPoolExecutor(1) as thread:
+        reply = thread.submit(engine.post, path)
+        wait([reply], 1)  # long enough for the call to meet the stalled transfer
+        peer.thaw()
+        reply.result()
+
+
 def alive(processes):
     found = []
     for process in processes:
@@ -78,7 +86,7 @@ class TestDamage:
     def engines(class_rig, gqa):
         pool = class_rig.pool()
         writer = class_rig.engine(gqa, pool)
-        reader = class_rig.engine(gqa, pool, "--enable-prefix-caching", env=SHORT_TIMEOUTS)
+        reader = class_rig.engine(gqa, pool, "--enable-prefix-caching")
         return writer, reader, pool
 
     @pytest.mark.parametrize("where", [0, 1, 2])
@@ -103,8 +111,9 @@ class TestDamage:
         assert reader.hit(tokens) == reader.block
         assert writer.hit(tokens) == len(tokens) - 1
 
-    def test_a_read_that_hangs_costs_one_recompute_while_others_hit(self, engines):
-        writer, reader, pool = engines
+    def test_a_read_that_hangs_costs_one_recompute_while_others_hit(self, engines, rig):
+        writer, _, pool = engines
+        reader = rig.engine(writer.plain, pool, env={"ASCEND_TRANSFER_TIMEOUT": "5000"})
         (stuck, files), (free, _) = fill(writer, pool, 2), fill(writer, pool, 2)
         files[0].unlink()
         os.mkfifo(files[0])
@@ -247,14 +256,22 @@ class TestStalledTransfers:
         tokens = prompt(513)
         engine.ask(tokens)
         eventually(lambda: engine.metric("vllm:kvpool_held_blocks"), "a save holds blocks")
-        with ThreadPoolExecutor(1) as thread:
-            stopping = thread.submit(engine.post, stop)
-            with suppress(TimeoutError):  # long enough for the call to meet the stalled save
-                stopping.result(1)
-            peer.thaw()
-            stopping.result()
+        post_then_thaw(engine, stop, peer)
         engine.post(go)
         assert [engine.hit(warm), engine.hit(tokens)] == [512, 512]
+
+    def test_a_request_that_is_paused_during_its_load_goes_on(self, stalled):
+        engine, peer, warm = stalled
+
+        def pause():
+            eventually(lambda: engine.metric("vllm:kv_cache_usage_perc"), "the load starts")
+            try:
+                post_then_thaw(engine, "/pause?mode=keep", peer)
+            finally:
+                engine.post("/resume")
+
+        together(partial(engine.ask, warm), pause)
+        assert engine.hit(warm) == 512
 
 
 @pytest.mark.parametrize("backend", ["file", "mooncake"])

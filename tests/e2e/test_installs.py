@@ -22,10 +22,18 @@ def run(*argv, cwd=None, **env):
     return done.stdout
 
 
+def tracked(*folders):
+    names = run("git", "ls-files", "-z", *folders, cwd=CHECKOUT).split("\0")
+    return [name for name in names if (CHECKOUT / name).is_file()]
+
+
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    dist = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", dist, CHECKOUT)
+    """The wheel is built from the sdist, in a clean environment, as a release would be."""
+    copy = tmp_path_factory.mktemp("source")
+    run("cp", "--parents", *tracked(), copy, cwd=CHECKOUT)
+    run(sys.executable, "-m", "build", copy)
+    dist = copy / "dist"
     (wheel,), (sdist,) = dist.glob("*.whl"), dist.glob("*.tar.gz")
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{CHECKOUT.as_uri()}"}
 
@@ -37,9 +45,8 @@ def test_an_install_is_whole_and_serves_a_hit(rig, gqa, sources, source):
     run(*pip, "--no-cache-dir", "--target", target, sources[source], cwd=rig.folder)
 
     # The checkout is installed too, and would quietly supply whatever this install lacks.
-    tracked = run("git", "ls-files", "vllm_kvpool", cwd=CHECKOUT).split()
-    assert "vllm_kvpool/py.typed" in tracked
-    assert [name for name in tracked if not (target / name).exists()] == []
+    assert (target / "vllm_kvpool/py.typed").exists()
+    assert [name for name in tracked("vllm_kvpool") if not (target / name).exists()] == []
     (installed,) = distributions(path=[str(target)])
     assert installed.entry_points.select(group="vllm.general_plugins")
     required = [line for line in installed.requires if "extra ==" not in line]

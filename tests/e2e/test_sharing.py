@@ -66,6 +66,18 @@ class TestTwoEngines:
             assert loaded() == 0
         assert second.hit(tokens) == 2 * first.block
 
+    def test_parallel_samples_of_one_prompt_each_hit(self, engines):
+        first, second, _ = engines
+        tokens = prompt(2 * first.block + 3)
+        first.hit(tokens)
+        body = {"prompt": tokens, "max_tokens": 4, "n": 3, "top_k": 1, "logprobs": 0}
+        loaded = second.counting("loaded_tokens")
+        choices = second.post("/v1/completions", body | {"ignore_eos": True})["choices"]
+        expected = pytest.approx(first.plain.complete(tokens, 4).logprobs, abs=TOLERANCE)
+        assert [choice["logprobs"]["token_logprobs"] for choice in choices] == [expected] * 3
+        second.settle()
+        assert loaded() == 3 * 2 * first.block
+
     def test_each_salt_hits_only_on_its_own(self, engines):
         first, second, _ = engines
         tokens = prompt(first.block + 1)
@@ -165,6 +177,21 @@ def test_under_multi_connector_the_pool_that_loses_the_load_still_saves(rig, gqa
     assert [alone.hit(tokens), engine.hit(tokens)] == [0, 512]
     assert sorted(front.keys()) == sorted(back.keys())
     assert '"kv_load_failure_policy": "recompute"' in engine.output()
+
+
+@pytest.mark.parametrize(("pooling", "loaded"), [("LAST", 256), ("MEAN", 0)])
+def test_an_embedding_hits_unless_it_needs_every_position(rig, pooling, loaded):
+    config = f"--pooler-config={json.dumps({'pooling_type': pooling})}"
+    plain = rig.plain(models.model("gqa"), "--runner=pooling", "--convert=embed", config)
+    engine, body = rig.engine(plain, rig.pool()), {"input": prompt(300)}
+
+    def embed(server):
+        return server.post("/v1/embeddings", body)["data"][0]["embedding"]
+
+    for _ in range(2):
+        assert embed(engine) == pytest.approx(embed(plain), abs=TOLERANCE)
+        engine.settle()
+    assert engine.count("loaded_tokens") == loaded
 
 
 def test_a_prompt_far_larger_than_the_staging_memory_is_saved_and_loaded(rig, gqa):
