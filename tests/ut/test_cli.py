@@ -13,6 +13,7 @@ COMMANDS = [("doctor",), ("stats",), ("clear", "--all", "--yes")]
 
 STORES = """
 import threading
+import time
 from vllm_kvpool.backends import Backend
 from vllm_kvpool.backends.file import FileBackend
 
@@ -26,6 +27,17 @@ class Hung(Vast):
 
     def put(self, *_):
         threading.Event().wait()
+
+class Distant(FileBackend):
+    def entries(self, prefix):
+        for entry in super().entries(""):
+            time.sleep(0.002)
+            if entry.key.startswith(prefix):
+                yield entry
+
+    def clear(self, prefix):
+        list(self.entries(prefix))
+        return super().clear(prefix)
 
 class Flipping(FileBackend):
     def get(self, keys, into):
@@ -51,7 +63,8 @@ def faulty(tmp_path_factory):
     """The environment with a package of stores that wrap the real `file` backend."""
     folder = tmp_path_factory.mktemp("site")
     (folder / "faulty.py").write_text(STORES)
-    points = "".join(f"{name} = faulty:{name}\n" for name in ("Vast", "Hung", "Flipping", "Blind"))
+    names = ("Vast", "Hung", "Distant", "Flipping", "Blind")
+    points = "".join(f"{name} = faulty:{name}\n" for name in names)
     return install(folder, "faulty", entry_points=f"[vllm_kvpool.backends]\n{points}")
 
 
@@ -152,6 +165,15 @@ def test_clear_takes_one_namespace_or_all_and_only_the_pools_files(tmp_path):
     assert all(path.exists() for path in others)
 
 
+def test_clear_finds_a_small_namespace_in_a_pool_that_outlasts_the_timeout(tmp_path, faulty):
+    fill(tmp_path, 1600)
+    fill(tmp_path, 2, namespace="a")
+    store = pool(backend="distant", fs_storage_path=tmp_path)
+    env = faulty | {"ASCEND_TRANSFER_TIMEOUT": "3000"}
+    done = kvpool("clear", "--yes", "--namespace", "a", *store, env=env)
+    assert (done.returncode, len(stored(tmp_path))) == (0, 1600)
+
+
 @pytest.mark.parametrize(("answer", "code", "left"), [("y", 0, 0), ("", 1, 2), ("no", 1, 2)])
 def test_clear_asks_first(tmp_path, answer, code, left):
     fill(tmp_path, 2)
@@ -214,6 +236,19 @@ def test_doctor_makes_a_round_trip_and_leaves_the_pool_as_it_was(tmp_path):
     assert (code, said["fail"], stored(tmp_path)) == (0, "", before)
     for words in ("AscendStoreConnector is vllm-kvpool's", "20 KiB of 1 MiB", "round trip of 256"):
         assert words in said["ok"]
+
+
+def test_doctor_evicts_nothing_for_a_capacity_that_only_it_was_given(tmp_path):
+    fill(tmp_path, 100, fs_capacity="1MB")
+    before = stored(tmp_path)
+    code, said = doctor(*pool(fs_storage_path=tmp_path, fs_capacity="64KB"))
+    assert (code, stored(tmp_path)) == (0, before)
+    assert "an engine with these settings would evict 336 KiB" in said["warn"]
+
+
+def test_doctor_fails_a_capacity_that_lacks_its_unit(tmp_path):
+    code, said = doctor(*pool(fs_storage_path=tmp_path, fs_capacity=200))
+    assert (code, "200 B" in said["fail"], '"200GB"' in said["fail"]) == (1, True, True)
 
 
 def test_doctor_passes_a_pool_that_is_too_large_to_count_in_time(tmp_path, faulty):

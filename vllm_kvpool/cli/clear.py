@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -56,12 +57,16 @@ def _report(store: Store, prefix: str) -> dict[str, Any]:
     listed = False
     try:
         with store:
-            with suppress(NotImplementedError):  # page by page, no pool is too large for a deadline
-                for page in store.pages(prefix):
-                    store.require("remove", store.batch("remove", [entry.key for entry in page]))
-                    report["removed"] += len(page)
+            started = time.monotonic()
+            with suppress(NotImplementedError):
+                # Of all namespaces: one page of a small one could take a walk of the whole pool.
+                for page in store.pages(keys.PREFIX):
+                    if names := [entry.key for entry in page if entry.key.startswith(prefix)]:
+                        store.require("remove", store.batch("remove", names))
+                        report["removed"] += len(names)
                 listed = True
-            report["removed"] += store.call("clear", lambda: store.backend.clear(prefix))
+            again_s = 2 * (time.monotonic() - started) if listed else 0  # it may list them again
+            report["removed"] += store.call("clear", lambda: store.backend.clear(prefix), again_s)
     except NotImplementedError:
         if not listed:
             report["error"] = (

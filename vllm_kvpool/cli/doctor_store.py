@@ -7,7 +7,7 @@ import shutil
 import time
 from pathlib import Path
 
-from vllm_kvpool import keys
+from vllm_kvpool import keys, objects
 from vllm_kvpool.backends import Context, Outcome, Usage
 from vllm_kvpool.backends.file import FileBackend
 from vllm_kvpool.backends.mooncake import MooncakeBackend
@@ -40,7 +40,7 @@ def check_store(name: str, context: Context) -> Findings:
             except TimeoutError as error:  # the round trip tells a large pool from a hung one
                 yield Finding(name, "warn", str(error), "`kvpool stats` can count a large pool.")
             try:
-                yield _round_trip(store, usage)
+                yield _harmless_trip(store, usage)
                 return
             except _Full:
                 if not _lends(store):
@@ -75,10 +75,27 @@ def _room(store: Store, usage: Usage) -> Finding:
         folders = (folder for folder in (root, *root.parents) if folder.exists())
         free = store.call("statfs", lambda: shutil.disk_usage(next(folders)).free)
         detail += f", and the disk has {format_size(free)} free"
+        if usage.capacity_bytes <= objects.HEADER_BYTES:
+            fix = 'A plain number counts bytes. Give fs_capacity a unit, as in "200GB".'
+            return Finding(store.name, "fail", f"{detail}; no object fits", fix)
+        if (excess := usage.used_bytes - usage.capacity_bytes) > 0:
+            detail += f"; an engine with these settings would evict {format_size(excess)}"
+            return Finding(store.name, "warn", detail, "Raise fs_capacity, unless you mean that.")
         if usage.capacity_bytes > usage.used_bytes + free:
             fix = f"Set fs_capacity below {format_size(usage.used_bytes + free)}, or free space."
             return Finding(store.name, "warn", f"{detail}, so the pool would fill it", fix)
     return Finding(store.name, "ok", detail)
+
+
+def _harmless_trip(store: Store, usage: Usage | None) -> Finding:
+    """A put would shrink a folder to an `fs_capacity` that perhaps no engine has."""
+    fits = usage and usage.used_bytes <= usage.capacity_bytes
+    if fits or not isinstance(store.backend, FileBackend):
+        return _round_trip(store, usage)
+    context = store.backend.context
+    options = {**context.options, "fs_capacity": None}  # the engines' own, then
+    with Store(store.name, dataclasses.replace(context, options=options)) as as_it_is:
+        return _round_trip(as_it_is, usage)
 
 
 def _round_trip(store: Store, usage: Usage | None) -> Finding:
