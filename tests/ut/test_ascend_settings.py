@@ -21,6 +21,9 @@ from vllm_kvpool.errors import ConfigError
 PRODUCER, BOTH, CONSUMER = "kv_producer", "kv_both", "kv_consumer"
 C8, FA_QUANT = {"enable_c8_quant": True}, {"enable_fa_quant": True}
 SMALL_W8A8_MLA = {"mla": True, "quant": {}, "batch": 1024}
+RECOMPUTES = {"recompute_scheduler_enable": True}
+EXPERTS = {"parallel": {"data_parallel_size": 2, "enable_expert_parallel": True}}
+ONE_RANK = {"parallel": {"data_parallel_size": 1}}
 SPARSE_C8 = SMALL_W8A8_MLA | {"sparse": True, "enable_sparse_sfa_c8": True}
 
 
@@ -39,6 +42,7 @@ def engine(monkeypatch, tmp_path):
         device="npu",
         mla=False,
         sparse=False,
+        hybrid=False,
         quant=None,
         batch=8192,
         cache_dtype="auto",
@@ -63,13 +67,14 @@ def engine(monkeypatch, tmp_path):
                 revision=None,
                 quantization=None if quant is None else "ascend",
                 use_mla=mla,
+                is_hybrid=hybrid,
                 hf_text_config=Fields(index_topk=2048) if sparse else Fields(),
             ),
             quant_config=None if quant is None else Fields(**quant),
             scheduler_config=Fields(
                 max_num_batched_tokens=batch, disable_hybrid_kv_cache_manager=False
             ),
-            cache_config=Fields(cache_dtype=cache_dtype),
+            cache_config=Fields(cache_dtype=cache_dtype, enable_prefix_caching=True),
             attention_config=Fields(**dict(attention)),
             parallel_config=Fields(**dict(parallel)),
             speculative_config=None,
@@ -106,11 +111,18 @@ UNSUPPORTED = [
     ("sparse_kv_offload_config", {"sparse_kv_offload_config": {"enabled": True}}),
     ("hamming_sparse", {"version": OLD, "hamming_sparse": {"enabled": True}}),
     ("enable_fault_tolerance", {"parallel": {"enable_fault_tolerance": True}}),
+    ("enable_balance_scheduling", {"hybrid": True, "enable_balance_scheduling": True}),
     ("mxfp8", {"cache_dtype": "mxfp8"}),
     ("C8 .* kv_role=kv_both", {"quant": C8}),
     ("C8 .* kv_role=kv_producer", {"quant": C8, "role": PRODUCER}),
 ]
 CANNOT_RECOMPUTE = [
+    ("recompute_scheduler_enable to false", EXPERTS | RECOMPUTES | {"version": OLD}),
+    ("recompute_scheduler_enable to false", EXPERTS | {"scheduler_config": RECOMPUTES}),
+    (
+        "recompute_scheduler_enable to false",
+        ONE_RANK | RECOMPUTES | {"hybrid": True, "version": OLD},
+    ),
     ("enable_kv_nz to false", {"enable_kv_nz": True}),
     ("enable_kv_nz to false", {"enable_kv_nz": True, "role": BOTH}),
     ("enable_kv_nz to false", {"enable_kv_nz": "false", "version": OLD}),  # 0.23 takes it for true
@@ -122,6 +134,10 @@ CANNOT_RECOMPUTE = [
     ("--kv-cache-dtype auto", {"mla": True, "quant": FA_QUANT, "cache_dtype": "int8"}),
 ]
 SERVED = [
+    EXPERTS,
+    EXPERTS | {"scheduler_config": RECOMPUTES | {"decoder_append_prefill_enable": True}},
+    ONE_RANK | RECOMPUTES | {"hybrid": True},
+    {"enable_balance_scheduling": True, "role": BOTH},
     {},
     {"enable_kvpp": "false", "enable_kv_nz": "off", "sparse_kv_offload_config": {"enabled": False}},
     SMALL_W8A8_MLA | {"mlapo_keep_prefill_weights": True},
@@ -167,6 +183,12 @@ def test_under_multi_connector_it_saves_and_loads_nothing(engine, fix, settings,
 def test_engines_that_can_recompute_load(engine, settings):
     for begin in (start, start_nested):
         assert begin(engine(**{"role": CONSUMER} | settings)).loads
+
+
+def test_the_failure_policy_stays_out_of_the_config_where_the_host_would_refuse_it(engine):
+    config = engine(hybrid=True)
+    start(config)
+    assert config.kv_transfer_config.kv_load_failure_policy == "fail"
 
 
 def test_the_old_hosts_variable_turns_mlapo_off(engine, monkeypatch):

@@ -101,6 +101,17 @@ def test_each_setting_that_changes_kv_changes_its_part(part, arguments):
     assert parts(models.model("gqa"), **arguments)[part] != parts(models.model("gqa"))[part]
 
 
+@pytest.mark.parametrize(
+    ("overrides", "counts"),
+    [
+        ({"rope_parameters": ROPE["rope_parameters"] | {"rope_type": "dynamic"}}, True),
+        ({"recipe": {"activation_scheme": "dynamic", "dynamic": True}}, False),
+    ],
+)
+def test_the_length_limit_counts_only_where_rope_depends_on_it(overrides, counts):
+    assert ("max_model_len" in parts(models.model("gqa"), hf_overrides=overrides)) == counts
+
+
 def test_kv_dtype_quantization_and_the_draft_model_each_change_a_part():
     engine, settings = engine_config(models.model("gqa")), config.parse({})
     seen = [model.fingerprint_parts(engine, settings)]

@@ -70,6 +70,12 @@ def test_a_sick_store_is_told_from_a_miss(link, rank):
     assert ask(link, QUERY) is None
 
 
+def test_a_query_that_has_queued_too_long_costs_the_store_nothing(link, rank):
+    rank.guard.backend.calls.clear()
+    assert ask(link, msgspec.structs.replace(QUERY, start_by=time.monotonic() - 1)) is None
+    assert rank.guard.backend.keys("exists") == []
+
+
 values = st.recursive(
     st.none() | st.booleans() | st.integers(-5, 99) | st.binary(max_size=33) | st.text(max_size=3),
     lambda inner: st.lists(inner, max_size=6),

@@ -1,11 +1,14 @@
 """Which of vLLM's real requests share which blocks."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from vllm import PoolingParams, SamplingParams
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
+from vllm_kvpool.ascend_store import host
 from vllm_kvpool.ascend_store.requests import Hint, identify, read_params
 
 STEP, TOKENS = 4, list(range(16))
@@ -68,6 +71,21 @@ def test_prompt_embeddings_share_up_to_their_first_difference_and_never_with_tok
 def test_sessions_and_poolers_with_extra_inputs_bypass_the_pool():
     pooling = PoolingParams(extra_kwargs={"compressed_token_type_ids": 3})
     assert hashes(request(resumable=True)) == hashes(Request("r", TOKENS, None, pooling)) == []
+
+
+@pytest.mark.parametrize(
+    ("delta", "media", "blocks"), [(5, None, 0), (0, None, 4), (-5, image(HASH), 4)]
+)
+def test_a_request_whose_positions_a_client_shifts_bypasses_the_pool(delta, media, blocks):
+    sampling = SamplingParams(extra_args={"kv_transfer_params": {"mrope_position_delta": delta}})
+    assert len(hashes(Request("r", TOKENS, sampling, None, mm_features=media))) == blocks
+
+
+@pytest.mark.parametrize("supported", [True, False])
+def test_a_pooler_that_needs_every_position_loads_nothing(supported):
+    engine = SimpleNamespace(model_config=SimpleNamespace(is_prefix_caching_supported=supported))
+    pooling = PoolingParams(skip_reading_prefix_cache=False)
+    assert host.may_load(Request("r", TOKENS, None, pooling), engine) == supported
 
 
 def params(value):

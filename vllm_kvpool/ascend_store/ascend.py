@@ -43,6 +43,12 @@ def check(vllm_config: Any, settings: Settings, nested: bool) -> Settings:
     return dataclasses.replace(settings, loads=False)
 
 
+def forbids_recompute_policy(vllm_config: Any) -> bool:
+    """Whether the host stops an operator who sets kv_load_failure_policy to recompute."""
+    on_npu = vllm_config.device_config.device_type == "npu"
+    return on_npu and bool(vllm_config.model_config.is_hybrid)
+
+
 def fingerprint_parts(vllm_config: Any) -> dict[str, str]:
     """Nothing here depends on the role. A layer's own format is in its `View`."""
     if vllm_config.device_config.device_type != "npu":
@@ -82,6 +88,12 @@ def _unsupported(config: Any, role: str) -> str | None:
             return f"{name} is not supported: it keeps part of the KV outside the registered cache"
     if getattr(config.parallel_config, "enable_fault_tolerance", False):
         return "enable_fault_tolerance is not supported: the host restores only its own connectors"
+    balances = not _is_old_host() and _schedules(config, "enable_balance_scheduling")
+    if balances and _caches_states(config):
+        return (
+            "enable_balance_scheduling is not supported with a recurrent model: after a hit in "
+            "the engine's own cache it expects the connector to supply the state"
+        )
     if config.cache_config.cache_dtype == "mxfp8":
         return "kv_cache_dtype=mxfp8 is not supported: its scales span several tokens"
     if getattr(config.quant_config, "enable_c8_quant", False) and role != "kv_consumer":
@@ -100,6 +112,13 @@ def _cannot_recompute(config: Any, role: str) -> str | None:
         return "its prefill does not write the NZ order. Set enable_kv_nz to false"
     if getattr(config.quant_config, "enable_c8_quant", False):
         return "a consumer with C8 KV only decodes. Use a checkpoint without kv_cache_type C8"
+    if role == "kv_consumer" and _schedules(config, "recompute_scheduler_enable"):
+        parallel, fix = config.parallel_config, "Set recompute_scheduler_enable to false"
+        if _is_old_host() and _caches_states(config):
+            return f"its scheduler resumes from its own cache without the recurrent state. {fix}"
+        lockstep = parallel.data_parallel_size > 1 and parallel.enable_expert_parallel
+        if lockstep and not _schedules(config, "decoder_append_prefill_enable"):
+            return f"its expert-parallel ranks assume that none of them runs a prefill. {fix}"
     if not config.model_config.use_mla or config.quant_config is None or _is_a5():
         return None
     old_host = _is_old_host()
@@ -129,6 +148,16 @@ def _cannot_recompute(config: Any, role: str) -> str | None:
 
 def _enabled(config: Any, name: str, default: bool = False) -> bool:
     return _is_true((config.additional_config or {}).get(name, default))
+
+
+def _schedules(config: Any, name: str) -> bool:
+    """0.35 has moved these into a section, and still reads them outside it."""
+    section = (config.additional_config or {}).get("scheduler_config") or {}
+    return _is_true(section[name]) if name in section else _enabled(config, name)
+
+
+def _caches_states(config: Any) -> bool:
+    return bool(config.model_config.is_hybrid and config.cache_config.enable_prefix_caching)
 
 
 def _is_true(value: object) -> bool:

@@ -39,11 +39,12 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         model.check_supported(vllm_config, self._groups, settings)
         self._bad_blocks: set[int] = set()
         self._closing = ExitStack()
+        self._sets_policy = False
         if role == base.KVConnectorRole.WORKER:
             self._worker = Worker(vllm_config, kv_cache_config, settings)
             self._closing.callback(self._worker.close)
-        elif not nested:  # the scheduler reads the policy right after it has made us
-            transfer.kv_load_failure_policy = settings.on_load_failure
+        elif not nested or (settings.loads and ascend.forbids_recompute_policy(vllm_config)):
+            self._sets_policy = True
         elif settings.loads and parent._kv_transfer_config.kv_load_failure_policy == "fail":
             logger.warning(
                 "kvpool: under MultiConnector a failed load fails its request; add "
@@ -63,6 +64,9 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             self._vllm_config, cache, self._settings, nested=self._nested
         )
         self._closing.callback(self._scheduler.close)
+        if self._sets_policy:  # not in the config, which vllm-ascend checks again after this
+            recompute = self._settings.on_load_failure == "recompute"
+            host.caller("Scheduler").recompute_kv_load_failures = recompute
         host.free_parked_on_reset(self._scheduler.is_parked)
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:

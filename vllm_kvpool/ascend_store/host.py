@@ -90,6 +90,9 @@ def may_load(request: Any, vllm_config: Any) -> bool:
     """False for prompt logprobs, and whatever else needs every position computed."""
     if request.num_preemptions and not HAS_HOOKS and vllm_config.max_concurrent_batches > 2:
         return False  # 0.23 crashes if a token still in flight ends it while it waits
+    model = vllm_config.model_config
+    if request.pooling_params is not None and not model.is_prefix_caching_supported:
+        return False
     flags = ("skip_reading_prefix_cache", "skip_reading_external_kv")
     return not any(getattr(request, flag, False) for flag in flags)
 

@@ -101,7 +101,9 @@ class Loads:
             self._settle(lookup, "complete")
             return True
         number = next(self._query_ids)
-        query = Query(number, self._roster.fingerprint, lookup.identity.adapter, groups)
+        # Behind a slow store, shedding keeps the queue short enough for answers to be in time.
+        start_by = time.monotonic() + self._settings.connect_timeout_s / 4
+        query = Query(number, self._roster.fingerprint, lookup.identity.adapter, groups, start_by)
         if sent := self._client.send(query):
             lookup.query, self._out[number], self._unreachable = number, lookup, False
         return sent

@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import threading
+import time
 from collections.abc import Callable
 
 import msgspec
@@ -69,7 +70,9 @@ class LookupServer:
             while True:
                 message = self._socket.recv()
                 try:
-                    answer = self._answer(msgspec.msgpack.decode(message, type=Query))
+                    query = msgspec.msgpack.decode(message, type=Query)
+                    late = time.monotonic() > query.start_by
+                    answer = Answer(query.id, None) if late else self._answer(query)
                 except Exception as error:
                     logger.warning("kvpool ignored a lookup that it cannot read: %r", error)
                 else:

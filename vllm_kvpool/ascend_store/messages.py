@@ -1,5 +1,6 @@
 """All that passes between the scheduler side and the workers."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -75,6 +76,7 @@ class Query(msgspec.Struct, frozen=True, array_like=True):
     fingerprint: str
     adapter: bytes | None
     groups: list[GroupQuery]
+    start_by: float = math.inf  # on the host's monotonic clock; a later one gets no real answer
 
 
 class Answer(msgspec.Struct, frozen=True, array_like=True):

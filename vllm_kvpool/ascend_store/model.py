@@ -1,6 +1,7 @@
 """What the engine's configuration says about its KV: whether we support it, and its identity."""
 
 import json
+import re
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from vllm_kvpool.fingerprint import checkpoint_digest, short_digest, weight_file
 # Where a config came from, and what wrote it.
 _PROVENANCE = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
 _MEDIA_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate")
+_ROPE_BY_LIMIT = re.compile(r'"(rope_)?type": "(longrope|dynamic)"')  # max_model_len sets factors
 
 
 def check_supported(vllm_config: Any, groups: list[host.CacheGroup], settings: Settings) -> None:
@@ -38,6 +40,11 @@ def check_supported(vllm_config: Any, groups: list[host.CacheGroup], settings: S
             "turn it off and use a checkpoint that holds its scales"
         )
     stages = parallel.pipeline_parallel_size
+    if stages > 1 and vllm_config.model_config.runner_type == "pooling":
+        raise ConfigError(
+            f"pipeline_parallel_size={stages} is not supported for a pooling model, whose earlier "
+            "stages may not report their saves; set it to 1"
+        )
     if stages > 1 and settings.prefill_pp_size not in (None, stages):
         raise ConfigError(
             f"prefill_pp_size={settings.prefill_pp_size} on an engine with {stages} pipeline "
@@ -50,7 +57,6 @@ def fingerprint_parts(vllm_config: Any, settings: Settings) -> dict[str, str]:
     """All but the tensors' layout, which takes every pipeline stage to describe."""
     model, cache = vllm_config.model_config, vllm_config.cache_config
     config = _config(model)
-    rope = json.dumps(config, default=str)
     parts = {
         "namespace": json.dumps(settings.namespace)[1:-1],
         "weights": _weights(model, vllm_config, settings),
@@ -62,7 +68,7 @@ def fingerprint_parts(vllm_config: Any, settings: Settings) -> dict[str, str]:
         "vllm": _vllm_version(),
         "implementation": f"{model.model_impl} sliding={not model.disable_sliding_window}",
     }
-    if '"longrope"' in rope or '"dynamic"' in rope:  # these choose their factors by the limit
+    if _ROPE_BY_LIMIT.search(json.dumps(config, default=str)):
         parts["max_model_len"] = str(model.max_model_len)
     if online := getattr(model, "quantization_config", None):
         parts["quantization"] += f" {short_digest(online)}"

@@ -67,6 +67,10 @@ def identify(
     ]
     # A streaming session rewrites its tokens, and a pooler's extras can change the input.
     bypass = request.resumable or getattr(request.pooling_params, "extra_kwargs", None)
+    # A client can shift every position of an M-RoPE model by this, which prefillers also send.
+    params = request.kv_transfer_params
+    if isinstance(params, dict) and params.get("mrope_position_delta"):
+        bypass = bypass or all(f.modality == "prompt_embeds" for f in request.mm_features)
     plain = not request.mm_features and request.prompt_embeds is None
     return Identity(
         Chain(

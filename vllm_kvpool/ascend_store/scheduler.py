@@ -115,7 +115,7 @@ class PoolScheduler:
         if self._first or not self._roster.fingerprint:
             return None
         tracked = self._track(request)
-        tracked.local, tracked.running = local, False
+        tracked.local = local
         if tracked.admitted_at == request.num_preemptions:
             # A load failed, ours or another connector's. A second could fail for ever, or never
             # fit, since vLLM still reserves room for the first.
@@ -142,7 +142,7 @@ class PoolScheduler:
     def allocated(self, request: Any, load_tokens: int) -> None:
         """The request has blocks: for our load, for another connector's, or to run."""
         tracked = self._track(request)
-        lookup, tracked.lookup = tracked.lookup, None
+        lookup, tracked.lookup, tracked.running = tracked.lookup, None, False
         self._first.discard(request.request_id)
         tracked.admitted_at, tracked.parked = request.num_preemptions, load_tokens > 0
         if not load_tokens:
@@ -160,6 +160,10 @@ class PoolScheduler:
         self._plan.loads[request.request_id] = job
 
     def plan(self, output: Any) -> Plan:
+        # vllm-ascend 0.23's recompute scheduler drops these without finishing them.
+        for dropped in getattr(output, "recomputed_reqs", None) or ():
+            if tracked := self._tracked.get(dropped.request_id):
+                self._forget(tracked)
         scheduled = output.num_scheduled_tokens
         cached = output.scheduled_cached_reqs
         computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))

@@ -51,7 +51,10 @@ def _examine(args: argparse.Namespace) -> Findings:
     yield from _extensions()
     yield _role(settings)
     if pool is not top and settings.loads and top.get("kv_load_failure_policy") != "recompute":
-        fix = 'Add "kv_load_failure_policy": "recompute" beside "kv_connector": "MultiConnector".'
+        fix = (
+            'Add "kv_load_failure_policy": "recompute" beside "kv_connector": "MultiConnector", '
+            "except for a recurrent model on Ascend, which needs no setting."
+        )
         yield Finding("policy", "warn", "under MultiConnector a failed load fails its request", fix)
     yield _timeouts(settings)
     for name in settings.backends:
