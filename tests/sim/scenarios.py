@@ -7,6 +7,7 @@ import pytest
 
 from tests.sim.world import World  # isort: skip  # the first to import vLLM
 
+from vllm.v1.core.kv_cache_utils import get_group_id
 from vllm.v1.core.sched.interface import PauseState
 
 from tests.sim import host, peer
@@ -196,13 +197,17 @@ def test_a_reset_during_a_save_isolates_only_that_engine(world, on_reset, cached
 
 def test_a_load_evicts_no_block_of_another_groups_own_hit(world):
     """vLLM 0.23 takes the first group's new blocks before it has claimed the second's old ones."""
-    writer = world.start(Model("sliding"))
-    world.serve(writer, ASK)
-    for filler in range(1, 42, 4):  # moves the own hit towards the head of the free queue
-        engine = world.start(Model("sliding"), prefix_cache=True, blocks=35)
-        world.serve(engine, Ask(PROMPT[:13]))
-        world.serve(engine, Ask(tokens(1, 9 + filler), params={"kvpool_store": False}))
-        assert world.serve(engine, ASK).cached == 20
+    world.serve(world.start(Model("sliding")), ASK)
+    engine = world.start(Model("sliding"), prefix_cache=True)
+    world.serve(engine, Ask(PROMPT[:13]))
+    others = [
+        block
+        for block in engine.pool.blocks[1:]
+        if not block.block_hash or get_group_id(block.block_hash) == 0
+    ]
+    engine.pool.touch(others)
+    engine.pool.free_blocks(others)  # so that the second group's are the next to be evicted
+    assert world.serve(engine, ASK).cached == 20
 
 
 # A save that stores the wrong bytes.
@@ -451,17 +456,16 @@ def test_a_failed_load_is_followed_by_no_second_load_that_could_never_fit(world)
 
 def test_a_preempted_request_may_end_by_a_token_that_was_still_in_flight():
     """With three steps in flight, vLLM 0.23 loses track of such a request if it is set aside."""
-    preempted = 0
-    for length in range(20, 26):
+    preempted, private = 0, {"kvpool_store": False}
+    for delay in range(14):
         with World() as world:
-            engine = world.start(pp=3, blocks=17, chunk=32, reserve=False)
-            first = engine.add(Ask(tokens(1, 40), 12))
-            while not first.ended:
-                last = engine.add(Ask(tokens(0, length), params={"kvpool_store": False}))
-                world.until(lambda last=last: last.ended)
-                preempted += last.request.num_preemptions
+            engine = world.start(pp=3, blocks=17, reserve=False)
+            engine.add(Ask(tokens(1, 38), 6, params=private))
+            world.tick(delay)
+            last = engine.add(Ask(tokens(0, 24), params=private))  # takes every free block
             world.settle()
-    assert preempted
+            preempted += last.request.num_preemptions
+    assert preempted or not host.OLD  # later versions let the step end first
 
 
 def test_memory_is_flat():
