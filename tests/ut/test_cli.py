@@ -7,6 +7,8 @@ import pytest
 
 from tests.servers import MooncakeMaster, MooncakePeer
 from tests.ut.commands import OBJECT_BYTES, fill, kvpool, pool, stored
+from vllm_kvpool.backends import Context
+from vllm_kvpool.cli.doctor_store import check_store
 
 QUICK = {"ASCEND_CONNECT_TIMEOUT": "1000", "ASCEND_TRANSFER_TIMEOUT": "1000"}
 COMMANDS = [("doctor",), ("stats",), ("clear", "--all", "--yes")]
@@ -244,6 +246,15 @@ def test_doctor_evicts_nothing_for_a_capacity_that_only_it_was_given(tmp_path):
     code, said = doctor(*pool(fs_storage_path=tmp_path, fs_capacity="64KB"))
     assert (code, stored(tmp_path)) == (0, before)
     assert "an engine with these settings would evict 336 KiB" in said["warn"]
+
+
+def test_doctor_as_root_writes_nothing_in_another_users_folder(tmp_path, monkeypatch):
+    os.chown(tmp_path, os.geteuid() or 65534, -1)
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # doctor quietens Mooncake's log there
+    *_, trip = check_store("file", Context({"fs_storage_path": tmp_path}, serving=False))
+    assert (trip.status, trip.fix) == ("warn", "Run kvpool as the engines' user.")
+    assert not any(tmp_path.iterdir())
 
 
 def test_doctor_fails_a_capacity_that_lacks_its_unit(tmp_path):

@@ -10,6 +10,7 @@ from pathlib import Path
 from vllm_kvpool import keys, objects
 from vllm_kvpool.backends import Context, Outcome, Usage
 from vllm_kvpool.backends.file import FileBackend
+from vllm_kvpool.backends.file_layout import Folder
 from vllm_kvpool.backends.mooncake import MooncakeBackend
 from vllm_kvpool.backends.units import format_size
 from vllm_kvpool.cli.findings import Finding, Findings
@@ -88,12 +89,18 @@ def _room(store: Store, usage: Usage) -> Finding:
 
 
 def _harmless_trip(store: Store, usage: Usage | None) -> Finding:
-    """A put would shrink a folder to an `fs_capacity` that perhaps no engine has."""
-    fits = usage and usage.used_bytes <= usage.capacity_bytes
-    if fits or not isinstance(store.backend, FileBackend):
+    if not isinstance(store.backend, FileBackend):
         return _round_trip(store, usage)
+    folder = Folder(store.backend.root)
+    owners = (os.stat(path).st_uid for path in (folder.top, folder.root) if os.path.exists(path))
+    if os.geteuid() == 0 and (owner := store.call("stat", lambda: next(owners, 0))):
+        detail = f"no round trip was made: root's files could lock user {owner} out of the folder"
+        return Finding(store.name, "warn", detail, "Run kvpool as the engines' user.")
+    if usage and usage.used_bytes <= usage.capacity_bytes:
+        return _round_trip(store, usage)
+    # A put would shrink the folder to an `fs_capacity` that perhaps no engine has.
     context = store.backend.context
-    options = {**context.options, "fs_capacity": None}  # the engines' own, then
+    options = {**context.options, "fs_capacity": None}
     with Store(store.name, dataclasses.replace(context, options=options)) as as_it_is:
         return _round_trip(as_it_is, usage)
 
