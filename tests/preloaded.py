@@ -64,6 +64,9 @@ def run(argv, env, log, beside):
     checkout = str(Path(__file__).parents[1])
     first = [folder for folder in env.get("PYTHONPATH", "").split(os.pathsep) if folder]
     sys.path[:] = first + [folder for folder in sys.path if folder not in ("", checkout)]
+    if first:  # those folders may hold another copy of what the call to this function imported
+        for name in [name for name in sys.modules if name.startswith("vllm_kvpool")]:
+            del sys.modules[name]
     importlib.invalidate_caches()
     _python, _m, *sys.argv = argv
     sys.modules.pop(sys.argv[0], None)
