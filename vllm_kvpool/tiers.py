@@ -3,6 +3,7 @@
 import bisect
 import ctypes
 import mmap
+import os
 import threading
 import time
 import weakref
@@ -26,6 +27,9 @@ def open_backend(names: Sequence[str], context: Context) -> Backend:
     """One backend, or tiers for several names. Not yet connected."""
     if len(names) == 1:
         return backends.load(names[0])(context)
+    if "mooncake" in names:  # which would otherwise export its share as the process's timeouts
+        os.environ.setdefault("ASCEND_CONNECT_TIMEOUT", f"{context.connect_timeout_s * 1e3:.0f}")
+        os.environ.setdefault("ASCEND_TRANSFER_TIMEOUT", f"{context.transfer_timeout_s * 1e3:.0f}")
     shares = len(names) + 1  # so that a call can wait for every tier and still be in time
     hasty = replace(
         context,

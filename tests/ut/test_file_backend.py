@@ -454,3 +454,16 @@ def exit_while_reading(root):
 
 def test_a_process_exits_cleanly_while_its_threads_use_the_pool(tmp_path):
     subprocess.run(command(exit_while_reading, tmp_path), check=True)
+
+
+def test_a_mistyped_capacity_on_another_engine_costs_saves_only_until_it_is_corrected(tmp_path):
+    open_pool(tmp_path, 10)
+    follower = open_pool(tmp_path)
+    fill(follower, names("old", 3))
+
+    FileBackend(Context({"fs_storage_path": str(tmp_path), "fs_capacity": 200})).connect()
+    assert put(follower, ["new"]) == [FULL]
+    open_pool(tmp_path, 10)
+
+    assert put(follower, ["new"]) == [OK]
+    assert stored(tmp_path) == {*names("old", 3), "new"}

@@ -1,3 +1,4 @@
+import os
 import threading
 import time
 from contextlib import closing
@@ -195,11 +196,16 @@ def test_a_tier_whose_hung_calls_hold_all_of_its_buffers_is_passed_over(tiers, f
 
 def test_after_the_master_restarts_empty_hits_come_from_disk(tmp_path, monkeypatch):
     keys, options = names("k", 8), {"fs_storage_path": str(tmp_path / "pool")}
+    timeouts = ("ASCEND_CONNECT_TIMEOUT", "ASCEND_TRANSFER_TIMEOUT")
+    for name in timeouts:
+        monkeypatch.setenv(name, "")  # so that it is restored
+        monkeypatch.delenv(name)
     with MooncakeMaster(tmp_path) as master:
         for name, setting in master.env(global_segment_size="32MB").items():
             monkeypatch.setenv(name, setting)
         with closing(open_backend(["mooncake", "file"], Context(options, 60, 60))) as tiers:
             tiers.connect()
+            assert [os.environ[name] for name in timeouts] == ["60000", "60000"]
             assert put(tiers, keys) == [OK] * 8
             assert set(master.keys()) == stored(tmp_path / "pool") == set(keys)
 

@@ -84,6 +84,8 @@ class FileBackend(Backend):
     ) -> list[Outcome]:
         """Each try writes what is left, and then evicts for what a full disk refused."""
         outcomes = dict.fromkeys(keys, Outcome.FULL)
+        if not self._asked:  # another engine may have set or corrected it
+            self._capacity = self._evictor.peek().capacity or self._capacity
         left = {}
         for key, value, used in zip(keys, values, used_ns, strict=True):
             if len(value) <= self._capacity:
@@ -142,7 +144,6 @@ class FileBackend(Backend):
             written = {key: file for key, file in files if key not in errors}
             with self._evictor.locked([(k, file.size) for k, file in written.items()]) as ledger:
                 self._evictor.audit(ledger)
-                self._capacity = self._asked or ledger.capacity or self._capacity
                 for key, file in written.items():
                     self._evictor.admit(ledger, key, file, self._capacity)
                     self._temporaries.discard(file.path)
