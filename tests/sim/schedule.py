@@ -294,6 +294,7 @@ def explore(count, seed, *, shrink=True, each=play):
     # Else six in seven schedules are near copies of the one before.
     with mock.patch.object(ConjectureRunner, "generate_mutations_from"):
         run()
+    gc.unfreeze()
     return seen
 
 
