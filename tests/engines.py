@@ -3,14 +3,18 @@
 A cold `vllm serve` imports vLLM in each of its processes, which is nearly all of its start-up time.
 """
 
+import contextlib
 import functools
 import multiprocessing
 import multiprocessing.forkserver
 import multiprocessing.util
 import os
+import re
 import subprocess
 from pathlib import Path
 from unittest import mock
+
+import psutil
 
 from vllm_kvpool.cli import engine
 
@@ -39,6 +43,19 @@ class Forked:
 class Engine(engine.Engine):
     def _launch(self, argv, env):
         return launch(argv, env, self.log)
+
+    def stop(self):
+        """Also removes the shared memory that the ranks of a CPU engine leave behind."""
+        mapped = set()
+        if self.process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                for child in psutil.Process(self.process.pid).children(recursive=True):
+                    maps = Path(f"/proc/{child.pid}/maps")
+                    with contextlib.suppress(OSError):
+                        mapped.update(re.findall(r"/dev/shm/vllm_dist_\S+", maps.read_text()))
+        super().stop()
+        for path in mapped:
+            Path(path).unlink(missing_ok=True)
 
 
 def launch(argv, env, log, beside=None):

@@ -22,6 +22,7 @@ from vllm_kvpool.errors import ConfigError
 
 START_TIMEOUT_S = 900
 STOP_TIMEOUT_S = 30
+CLEAN_UP_S = 2
 REQUEST_TIMEOUT_S = 600
 
 ENV = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
@@ -221,6 +222,12 @@ class Server(Client):
         deadline = time.monotonic() + STOP_TIMEOUT_S
         while self.process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.05)
+        # Python's resource tracker outlives the rest for a moment, to free their shared memory.
+        deadline = time.monotonic() + CLEAN_UP_S
+        with contextlib.suppress(ProcessLookupError):
+            while time.monotonic() < deadline:
+                os.killpg(self.process.pid, 0)
+                time.sleep(0.05)
         self.send(signal.SIGKILL)
 
     def send(self, signum: int) -> None:
