@@ -41,6 +41,8 @@ class Forked:
 
 
 class Engine(engine.Engine):
+    clean_up_s = 0 if engine.on_cpu() else 2  # forked engines use the resource tracker of the tests
+
     def _launch(self, argv, env):
         return launch(argv, env, self.log)
 

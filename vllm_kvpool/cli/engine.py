@@ -22,7 +22,6 @@ from vllm_kvpool.errors import ConfigError
 
 START_TIMEOUT_S = 900
 STOP_TIMEOUT_S = 30
-CLEAN_UP_S = 2
 REQUEST_TIMEOUT_S = 600
 
 ENV = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
@@ -183,6 +182,7 @@ class Server(Client):
     """A process group that serves HTTP. It starts at once, so that several can start together."""
 
     health_path = "/health"
+    clean_up_s = 2
 
     def __init__(
         self, argv: Sequence[str], url: str, model: str, log: Path, env: Mapping[str, str] | None
@@ -223,7 +223,7 @@ class Server(Client):
         while self.process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.05)
         # Python's resource tracker outlives the rest for a moment, to free their shared memory.
-        deadline = time.monotonic() + CLEAN_UP_S
+        deadline = time.monotonic() + self.clean_up_s
         with contextlib.suppress(ProcessLookupError):
             while time.monotonic() < deadline:
                 os.killpg(self.process.pid, 0)
