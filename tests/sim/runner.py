@@ -77,7 +77,8 @@ class Batch:
         self.groups = groups  # the layers of each
         self._window = self.model.window
         if host.OLD and engine.setup.overlap and self.model.speculation:
-            self._window -= host.DRAFTS  # it frees blocks as if every draft in flight were right
+            # It frees blocks as if every draft in flight were right, even with no connector.
+            self._window -= host.DRAFTS * (engine.config.max_concurrent_batches - 1)
         self.rows = {}
         self.drafts = {}
 

@@ -94,7 +94,7 @@ def schedules(draw):
     model, fleet = Model(**draw(MODELS)), draw(FLEETS)
     engines = []
     for role in fleet["roles"]:
-        setup = draw(SETUPS) | {"role": role, "pp": fleet["stages"], "options": draw(OPTIONS)}
+        setup = draw(SETUPS) | {"role": role, "pp": fleet["stages"], "options": {**draw(OPTIONS)}}
         setup["tp"] = min(setup["tp"], 4 if setup["pp"] == 1 else 2)  # ranks cost time
         if engines and fleet["flat_reader"]:
             setup["pp"], setup["options"]["prefill_pp_size"] = 1, fleet["stages"]
