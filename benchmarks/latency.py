@@ -10,7 +10,7 @@ from benchmarks.fleet import PLAIN, Fleet, Side, in_turn, verify
 from benchmarks.report import Invalid, Table
 from vllm_kvpool.cli.engine import Completion, Engine, Router
 
-HIT_ROUNDS, COLD_ROUNDS = 7, 3
+HIT_ROUNDS, COLD_ROUNDS = 11, 3
 OUTPUT_TOKENS = 4
 DECODE_TOKENS = 129  # the block that they fill is saved before the last of them
 PATIENCE_S = 20

@@ -19,7 +19,7 @@ from vllm_kvpool.staging import Ring
 STAGING_BYTES = 256 << 20
 CHUNK_BYTES = 8 << 20  # enough to hide Python's share, little enough to stay in cache
 MIN_SLOTS = 4
-LOAD_CALLS, SAVE_CALLS = 3, 2  # store calls that one job keeps in flight
+LOAD_CALLS, SAVE_CALLS = 6, 2  # store calls that one job keeps in flight, at most
 
 
 class Chunk(NamedTuple):
@@ -81,6 +81,7 @@ class StagedPath:
             )
         self._slot_bytes = largest * max(1, min(CHUNK_BYTES, size // MIN_SLOTS) // largest)
         self.ring = Ring(device.allocate(size), self._slot_bytes)
+        self._load_calls = min(LOAD_CALLS, size // self._slot_bytes - 1)  # one is left for others
         self._device, self._guard, self._labels = device, guard, labels
 
     def blocks_per_chunk(self, unit: Unit) -> int:
@@ -88,7 +89,7 @@ class StagedPath:
 
     def load(self, chunks: Iterable[Chunk], deadline: float) -> Moves:
         finish = partial(self._scatter, deadline)
-        return self._overlap(chunks, deadline, LOAD_CALLS, self._get, finish)
+        return self._overlap(chunks, deadline, self._load_calls, self._get, finish)
 
     def save(self, chunks: Iterable[Chunk], deadline: float) -> Moves:
         return self._overlap(

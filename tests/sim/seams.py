@@ -88,6 +88,7 @@ def install():
     host.worker_rank = lambda _: host.Rank(Rank.building.tp_rank, Rank.building.pp_rank)
     tensors.FORMATS["cpu"] = npu_formats.describe_layer
     tensors.open_device = lambda *_: LateDevice(Rank.building)
+    worker.IDLE_WAIT_S = 0  # no load can end while the simulation stands still
     worker.open_backend = lambda _, context: Rank.building.engine.world.store.client(
         context, Rank.building
     )

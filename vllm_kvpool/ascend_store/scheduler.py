@@ -1,6 +1,7 @@
 """The scheduler side: follows each request from its lookup to its last save."""
 
 import logging
+import math
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -68,6 +69,13 @@ class PoolScheduler:
         self._held = 0  # as last recorded
         self._plan = Plan(self._client.address)
         self._has_news = False
+        # Pipelines and async scheduling have empty steps while requests run, and data-parallel
+        # engines step in time with each other.
+        parallel = vllm_config.parallel_config
+        self._steps_ahead = (
+            math.inf if parallel.data_parallel_size > 1 else parallel.pipeline_parallel_size
+        )
+        self._empty_steps = 0
 
     def has_work(self) -> bool:
         """Reports travel only on steps, so an idle engine must keep stepping for them."""
@@ -190,6 +198,8 @@ class PoolScheduler:
             return Plan(self._client.address)
         plan, self._plan = self._plan, Plan(self._client.address)
         plan.fingerprint = self._roster.fingerprint
+        self._empty_steps = 0 if scheduled else self._empty_steps + 1
+        plan.idle = self._empty_steps > self._steps_ahead
         return plan
 
     def _start_running(self, tracked: _Tracked, *, at_once: bool) -> None:

@@ -26,6 +26,7 @@ from vllm_kvpool.transfer import Job, Result, Transfers
 
 logger = logging.getLogger("vllm.kvpool")
 
+IDLE_WAIT_S = 0.01
 DRAIN_S = 2.0  # how long an engine that is shutting down waits for its last jobs
 
 
@@ -38,7 +39,7 @@ class Loaded(NamedTuple):
 
 
 class Worker:
-    """Only the model's thread calls it, and it waits for nothing but at start-up and shutdown."""
+    """Only the model's thread calls it, and it never waits while a request runs."""
 
     def __init__(self, vllm_config: Any, kv_cache_config: Any, settings: Settings) -> None:
         self._vllm_config, self._kv_cache_config = vllm_config, kv_cache_config
@@ -147,6 +148,10 @@ class Worker:
     def collect(self) -> Loaded:
         """Take the jobs that have ended. The next report holds their results."""
         loaded = Loaded(set(), set(), set())
+        if self._transfers and self._plan.idle and any(r for r, _ in self._running.values()):
+            # An idle engine polls in a busy loop, which takes the GIL and a core from the load.
+            with suppress(Empty):
+                self._transfers.results.put(self._transfers.results.get(timeout=IDLE_WAIT_S))
         while self._transfers and not self._transfers.results.empty():
             result = self._transfers.results.get()
             request_id, job = self._running.pop(result.job_id)
