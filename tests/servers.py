@@ -28,7 +28,8 @@ _PORTS = itertools.cycle(random.SystemRandom().sample(range(20000, 32000), 12000
 
 def free_port():
     """Below the kernel's ephemeral range, so that no client takes it while a server restarts."""
-    for port in _PORTS:
+    while True:
+        port = next(_PORTS)
         with socket.socket() as probe:
             try:
                 probe.bind(("127.0.0.1", port))
