@@ -10,7 +10,7 @@ from benchmarks.fleet import PLAIN, Fleet, Side, in_turn, verify
 from benchmarks.report import Invalid, Table
 from vllm_kvpool.cli.engine import Completion, Engine, Router
 
-HIT_ROUNDS, COLD_ROUNDS = 11, 3
+HIT_ROUNDS, COLD_ROUNDS, OVERHEAD_ROUNDS = 11, 3, 6
 OUTPUT_TOKENS = 4
 DECODE_TOKENS = 129  # the block that they fill is saved before the last of them
 PATIENCE_S = 20
@@ -87,7 +87,7 @@ def overhead(fleet: Fleet) -> Iterator[Table]:
     """One request gives both figures, so the prompt's save counts wherever it lands."""
     engines, savers = fleet.only(*FIRST_FOUR), (sides.OURS_OWN, sides.FILE_WRITER)
     first_ms, next_ms = defaultdict(list), defaultdict(list)
-    for _, turns in in_turn([PLAIN, *savers], fleet.rounds(COLD_ROUNDS)):
+    for _, turns in in_turn([PLAIN, *savers], fleet.rounds(OVERHEAD_ROUNDS)):
         prompt, answers = fleet.prompt(), {}
         for side in turns:
             engine = engines[side]

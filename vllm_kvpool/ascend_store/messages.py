@@ -40,9 +40,9 @@ class Plan(KVConnectorMetadata):
 
     lookup_address: str
     fingerprint: str = ""  # empty, and no jobs, until every worker has said hello
-    idle: bool = False  # no request is running, so a worker may wait a moment for a load
     loads: dict[str, Job] = field(default_factory=dict)  # by request id
     saves: list[Job] = field(default_factory=list)  # final once this step has run
+    idle: bool = False  # no request is running, so a worker may wait a moment for a load
 
 
 @dataclass
