@@ -173,23 +173,17 @@ class PoolScheduler:
             if tracked := self._tracked.get(dropped.request_id):
                 self._forget(tracked)
         scheduled = output.num_scheduled_tokens
-        cached = output.scheduled_cached_reqs
-        computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
-        for request_id, at_once in self._admitted.items():
-            if request_id in scheduled:
-                tracked = self._tracked[request_id]
-                computed[request_id] = tracked.request.num_computed_tokens
-                self._start_running(tracked, at_once=at_once)
+        admitted = [request_id for request_id in self._admitted if request_id in scheduled]
+        for request_id in admitted:
+            self._start_running(self._tracked[request_id], at_once=self._admitted[request_id])
         self._admitted.clear()
         if self._cache.recurrent:
             self._note_states(output)
-        for request_id, due in list(self._due.items()):
-            if (
-                request_id in computed
-                and (end := computed[request_id] + scheduled[request_id]) >= due
-            ):
-                tracked = self._tracked[request_id]
-                self._save(tracked, min(end, tracked.request.num_tokens - self._lookahead))
+        for request_id in self._ripe(output) + admitted:
+            if request_id in self._due:
+                request = (tracked := self._tracked[request_id]).request
+                end = request.num_computed_tokens + scheduled[request_id]
+                self._save(tracked, min(end, request.num_tokens - self._lookahead))
         if self._held != self._cache.held:
             self._held = self._cache.held
             self.stats.record("held_blocks", self._held)
@@ -201,6 +195,19 @@ class PoolScheduler:
         self._empty_steps = 0 if scheduled else self._empty_steps + 1
         plan.idle = self._empty_steps > self._steps_ahead
         return plan
+
+    def _ripe(self, output: Any) -> list[str]:
+        """The running requests that reach their next save in this step."""
+        cached, scheduled, due = (
+            output.scheduled_cached_reqs,
+            output.num_scheduled_tokens,
+            self._due,
+        )
+        return [
+            request_id
+            for request_id, computed in zip(cached.req_ids, cached.num_computed_tokens, strict=True)
+            if request_id in due and computed + scheduled[request_id] >= due[request_id]
+        ]
 
     def _start_running(self, tracked: _Tracked, *, at_once: bool) -> None:
         request, cursor, align = tracked.request, tracked.cursor, self._cache.alignment
