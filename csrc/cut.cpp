@@ -14,6 +14,8 @@ using std::to_string;
 // The objects of a block take turns of this size. Where they interleave in memory, as KV heads do,
 // each page is then used up while it is at hand, instead of being visited once for each object.
 constexpr size_t kTurnBytes = 8192;
+// An object on its own takes longer ones, since each turn ends with a serial step of the checksum.
+constexpr size_t kLoneTurnBytes = 32768;
 
 [[noreturn]] void refuse(const std::string& why) { throw std::invalid_argument(why); }
 
@@ -100,8 +102,12 @@ void clear(const std::vector<Piece>& pieces, size_t block) {
 // One object on its way between a block and its buffer.
 class Mover {
  public:
-  Mover(const std::vector<Piece>& pieces, size_t block, Buffer& buffer)
-      : cursor_(pieces, block), next_(look_ahead()), later_(look_ahead()), buffer_(buffer) {}
+  Mover(const std::vector<Piece>& pieces, size_t block, size_t turn_bytes, Buffer& buffer)
+      : cursor_(pieces, block),
+        turn_bytes_(turn_bytes),
+        next_(look_ahead()),
+        later_(look_ahead()),
+        buffer_(buffer) {}
 
   // Moves one stretch and prefetches the one after it. False once there is none.
   bool turn(const Kernel& kernel, Direction direction) {
@@ -122,7 +128,7 @@ class Mover {
   // Each tensor's part of a block lies on pages of its own. Touching both ends of a stretch two
   // turns early has their addresses translated by then, which halves the time for short runs.
   Stretch look_ahead() {
-    const Stretch found = cursor_.next(kTurnBytes);
+    const Stretch found = cursor_.next(turn_bytes_);
     if (found.count) {
       const uintptr_t last = found.address + (found.count - 1) * found.stride + found.size - 1;
       __builtin_prefetch(reinterpret_cast<const void*>(found.address));
@@ -132,6 +138,7 @@ class Mover {
   }
 
   Cursor cursor_;
+  size_t turn_bytes_;
   Stretch next_, later_;
   Buffer& buffer_;
   size_t done_ = 0;
@@ -299,13 +306,14 @@ void Cut::copy(const Kernel& kernel, Direction direction, const std::vector<size
     }
   }
 
+  const size_t turn_bytes = width > 1 ? kTurnBytes : kLoneTurnBytes;
   std::vector<Mover> movers;
   for (size_t i = 0; i < blocks.size(); ++i) {
     movers.clear();
     for (size_t j = 0; j < width; ++j) {
       Buffer& buffer = buffers[i * width + j];
       if (buffer.skip) continue;
-      movers.emplace_back((*plans[i])[j].pieces, blocks[i], buffer);
+      movers.emplace_back((*plans[i])[j].pieces, blocks[i], turn_bytes, buffer);
       if (direction == Direction::kScatter) clear((*plans[i])[j].rest, blocks[i]);
     }
     for (bool busy = true; std::exchange(busy, false);) {

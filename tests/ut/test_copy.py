@@ -47,7 +47,7 @@ def crc32c(data, seed=0):
 
 def random_tensor(rng, start, num_blocks, width):
     """A tensor at byte `start`, cut into `width` lists of regions. Also gives where it ends."""
-    run = rng.choice([1, 2, 7, 32, 64, 64, 128, 192, 256, 256, 300, 1024, 8192, 8256, 17001])
+    run = rng.choice([1, 2, 7, 32, 64, 64, 128, 192, 256, 256, 300, 1024, 8192, 8256, 17001, 70001])
     counts = []
     for _ in range(rng.randint(0, 5)):
         count = rng.choice([1, 2, 3, 5, 40])
