@@ -58,6 +58,7 @@ class Chain:
         self._lookahead = lookahead
         self._extras = extras
         self._links = [BlockHash(seed)]  # link i stands for the first i * step tokens
+        self._running = sha256(seed)  # one for all links, since starting one is the slow part
 
     def blocks(self, block_size: int, first: int, end_token: int) -> list[BlockHash]:
         """The hashes of blocks `first` onwards that cover `end_token`; the last may be a tail."""
@@ -79,10 +80,9 @@ class Chain:
             return
         # Slicing a long list costs more than packing it, so a whole prompt is packed as it is.
         data = pack_tokens(self._tokens[start : end + self._lookahead] if start else self._tokens)
-        link = links[-1]
         for at in range(0, end - start, step):
-            window = link + data[4 * at : 4 * (at + width)]
-            if self._extras:
-                window += self._extras(start + at, start + at + width)
-            link = sha256(window).digest()  # type: ignore[assignment]  # a call per block is slow
-            links.append(link)
+            if self._extras and (extras := self._extras(start + at, start + at + width)):
+                # Among the tokens' bytes, extras could be taken for tokens.
+                self._running = sha256(digest("extras", links[-1], extras))
+            self._running.update(data[4 * at : 4 * (at + width)])
+            links.append(self._running.digest())  # type: ignore[arg-type]  # a cast is a slow call

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_kvpool import keys, objects
-from vllm_kvpool._copy import checksum
+from vllm_kvpool._copy import checksum, pack_tokens
 from vllm_kvpool.fingerprint import fingerprint
 from vllm_kvpool.keys import Chain
 
@@ -43,6 +43,24 @@ def test_keys_and_objects_of_format_1_stay_as_they_are():
         hashlib.sha256(sealed(key, b"payload")).hexdigest()[:32]
         == "88961e5fa950d08cc33f63fc84994950"
     )
+
+
+def test_later_links_of_format_1_stay_as_they_are():
+    (drafted,) = Chain(SEED, list(range(49)), 16, 1).blocks(16, 2, 48)
+    pictured = Chain(SEED, list(range(48)), 16, 0, lambda start, _: b"image" * (start == 16))
+
+    assert drafted.hex() == "34b53447a4a324941cfadf9dab73685092b72da7936f36748a68327c3c121518"
+    assert pictured.blocks(16, 2, 48)[0].hex() == (
+        "f9d8092a3d0b81a7ca091feed15ad1eaac41682e3a6d94fbab0c5a34d22747a3"
+    )
+
+
+def test_extras_are_never_taken_for_tokens():
+    tokens = [1, 2, 3, 4]
+    plain = Chain(SEED, tokens, 1).blocks(1, 0, 4)
+    posing = Chain(SEED, tokens[::2], 1, 0, lambda start, _: pack_tokens([2]) * start)
+
+    assert set(plain) & set(posing.blocks(1, 0, 2)) == {plain[0]}
 
 
 @seeded
