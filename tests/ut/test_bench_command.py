@@ -153,6 +153,7 @@ def test_a_models_shape_counts_its_text_models_attention_layers(model):
         (GQA, ["--tokens", 10**15], "Lower --tokens"),
         (GQA, ["--capacity", 5], "Add --trace"),
         (GQA, ["--trace", "missing.jsonl"], "No such file"),
+        (GQA, ["--trace", "missing.jsonl", "--tp", 2], "--tp has no effect"),
         (GQA, ["--trace", "missing.jsonl", "--plot", "plot.doc"], ".png"),
         (GQA, ["--trace", "missing.jsonl", "--plot", "missing/plot.png"], "create the folder"),
         (GQA | {"torch_dtype": "auto"}, [], "--dtype"),

@@ -144,8 +144,14 @@ def test_stats_reads_past_a_damaged_object_and_changes_nothing(tmp_path):
     before = [path.stat().st_mtime_ns for path in stored(tmp_path)]
     assert "qwen" in kvpool("stats", *pool(fs_storage_path=tmp_path, fs_capacity="1KB")).stdout
     assert [path.stat().st_mtime_ns for path in stored(tmp_path)] == before
-    assert "empty" in kvpool("stats", *pool(fs_storage_path=tmp_path / "new")).stdout
-    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("command", COMMANDS[1:])
+def test_a_mistyped_folder_is_not_taken_for_an_empty_pool(tmp_path, command):
+    assert kvpool(*command, *pool(fs_storage_path=tmp_path)).returncode == 0
+    done = kvpool(*command, *pool(fs_storage_path=tmp_path / "typo"))
+    assert (done.returncode, "no such folder" in done.stderr) == (2, True)
+    assert not (tmp_path / "typo").exists()
 
 
 def test_clear_takes_one_namespace_or_all_and_only_the_pools_files(tmp_path):

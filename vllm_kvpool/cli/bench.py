@@ -42,17 +42,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", type=Path, help="a model's folder or config.json (default: Qwen3-8B's shape)")
     add("--dtype", choices=ITEM_BYTES, help="of the KV cache (default: the model's)")
     add("--block-size", type=_count, metavar="N", help="in tokens (default: 128; 512 in a trace)")
-    speed = parser.add_argument_group("measuring a backend")
+    _add_speed_flags(parser.add_argument_group("measuring a backend"))
+    add = parser.add_argument_group("sizing a pool, in a temporary folder").add_argument
+    add("--trace", type=Path, metavar="FILE", help="replay a trace in Mooncake's format")
+    add("--capacity", nargs="+", action="extend", default=[], help="in blocks, or such as 200GB")
+    add("--plot", type=Path, metavar="FILE", help="draw hit rate against capacity (.png, .svg)")
+
+
+def _add_speed_flags(speed: argparse._ActionsContainer) -> None:
     transfer_config.add_argument(speed)
     add = speed.add_argument
     add("--tp", type=_count, default=1, metavar="N", help="measure one of N ranks (default: 1)")
     add("--tokens", type=_count, default=4096, metavar="N", help="in the prompt (default: 4096)")
     add("--rounds", type=_count, default=5, metavar="N", help="timed rounds (default: 5)")
     add("--allow-eviction", action="store_true", help="run even if the store may have to evict")
-    add = parser.add_argument_group("sizing a pool, in a temporary folder").add_argument
-    add("--trace", type=Path, metavar="FILE", help="replay a trace in Mooncake's format")
-    add("--capacity", nargs="+", action="extend", default=[], help="in blocks, or such as 200GB")
-    add("--plot", type=Path, metavar="FILE", help="draw hit rate against capacity (.png, .svg)")
+
+
+def _refuse_speed_flags(args: argparse.Namespace) -> None:
+    _add_speed_flags(parser := argparse.ArgumentParser())
+    for name, default in vars(parser.parse_args([])).items():
+        if getattr(args, name) != default:
+            raise ConfigError(
+                f"--{name.replace('_', '-')} has no effect with --trace, which sizes a whole pool "
+                "in a temporary folder. Leave one of them out."
+            )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -67,6 +80,7 @@ def run(args: argparse.Namespace) -> int:
 def _report(args: argparse.Namespace) -> None:
     shape = read_shape(args.model, args.dtype)
     if args.trace:
+        _refuse_speed_flags(args)
         figure = args.plot and trace.new_figure(args.plot)
         block_bytes = (args.block_size or 512) * shape.token_bytes
         result = {"trace": str(args.trace), "model": shape.name}
@@ -103,8 +117,8 @@ def _measure(args: argparse.Namespace, shape: Shape) -> dict[str, Any]:
         transfers = stack.enter_context(closing(Transfers([unit], device, guard, path, Stats())))
 
         def move(operation: str, job: Job) -> None:
-            getattr(transfers, operation)(job, prefix, device.fence())
             try:
+                getattr(transfers, operation)(job, prefix, device.fence())
                 failure = transfers.results.get().failure
             except KeyboardInterrupt:
                 with suppress(Empty):  # or the job would write on after the clean-up

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from vllm_kvpool import backends
 from vllm_kvpool.backends import Context, Entry, Outcome, Span, address_of
+from vllm_kvpool.backends.file import FileBackend
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.health import Guard
 
@@ -73,6 +74,13 @@ class Store:
         return buffer
 
     def pages(self, prefix: str) -> Iterator[list[Entry]]:
+        root = self.backend.root if isinstance(self.backend, FileBackend) else ""
+        named = self.backend.context.options.get("fs_storage_path")
+        if root and named and not self.call("list", lambda: os.path.isdir(root)):
+            raise ConfigError(
+                f"fs_storage_path is {named!r}, but there is no such folder. Check its spelling, "
+                "and that it is mounted on this host."
+            )
         entries = self.call("list", lambda: iter(self.backend.entries(prefix)))
         while page := self.call("list", lambda: list(islice(entries, _PAGE))):
             yield page
