@@ -111,6 +111,23 @@ class TestDamage:
         assert reader.hit(tokens) == reader.block
         assert writer.hit(tokens) == len(tokens) - 1
 
+    def test_an_object_evicted_between_lookup_and_load_is_recomputed_and_repaired(self, engines):
+        writer, reader, pool = engines
+        tokens, (first, _, last) = fill(writer, pool, 3)
+        kept = first.rename(first.with_suffix(".kept"))
+        os.mkfifo(first)
+
+        def evict():
+            with first.open("wb") as pipe:  # which waits until the load has opened it
+                last.unlink()
+                pipe.write(kept.read_bytes())
+            kept.rename(first)
+
+        failed = reader.counting("failed_loads")
+        together(partial(reader.hit, tokens), evict)
+        assert failed() == 1
+        assert writer.hit(tokens) == len(tokens) - 1
+
     def test_a_read_that_hangs_costs_one_recompute_while_others_hit(self, engines, rig):
         writer, _, pool = engines
         reader = rig.engine(writer.plain, pool, env={"ASCEND_TRANSFER_TIMEOUT": "5000"})
@@ -292,7 +309,7 @@ def test_sigterm_ends_every_process_and_leaves_nothing_of_the_pools(rig, gqa, ba
 
 def test_an_engine_killed_during_saves_starts_again_and_hits_on_what_was_finished(rig, gqa):
     pool, earlier = rig.pool(), []
-    for _ in range(3):
+    for _ in range(5):
         engine = rig.engine(gqa, pool, "--max-num-batched-tokens=256")
         for tokens in earlier:
             assert engine.hit(tokens) >= engine.block
