@@ -100,7 +100,8 @@ def _steps(rounds: range) -> Iterator[Table]:
                 core.counted.clear()
                 if {core.step() for _ in range(steps)} != {sizes[label]}:
                     raise Invalid(f"a step did not have {label}")
-                if not core.counted["saved_tokens"] or core.counted["dropped_saves"]:
+                dropped = any(series.startswith("dropped_saves") for series in core.counted)
+                if dropped or not core.counted["saved_tokens"]:
                     raise Invalid(f"the saves of {label} did not keep up: {dict(core.counted)}")
                 step_ms[label].append(sum(core.spent_ms.values()) / steps)
     table = Table("Scheduler thread: our share of a step, with decode saves", "CPU ms", step_ms)
@@ -207,7 +208,7 @@ class Core:
         for batch in scheduler.update_from_output(output, result).values():
             stats = batch.scheduler_stats and batch.scheduler_stats.kv_connector_stats
             for series, values in (stats or {}).items():
-                self.counted[series.partition("|")[0]] += sum(values)
+                self.counted[series] += sum(values)
         return len(names)
 
     def close(self) -> None:

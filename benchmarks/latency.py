@@ -1,6 +1,7 @@
 """One request at a time on real engines: hits, the cost of saving, and the hand-off."""
 
 import secrets
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from benchmarks.fleet import PLAIN, Fleet, Side, in_turn, verify
 from benchmarks.report import Invalid, Table
 from vllm_kvpool.cli.engine import Completion, Engine, Router
 
-HIT_ROUNDS, COLD_ROUNDS, OVERHEAD_ROUNDS = 11, 3, 6
+HIT_ROUNDS, COLD_ROUNDS, OVERHEAD_ROUNDS, HANDOFF_ROUNDS = 11, 3, 6, 5
 OUTPUT_TOKENS = 4
 DECODE_TOKENS = 129  # the block that they fill is saved before the last of them
 PATIENCE_S = 20
@@ -86,12 +87,13 @@ class _Hits:
 def overhead(fleet: Fleet) -> Iterator[Table]:
     """One request gives both figures, so the prompt's save counts wherever it lands."""
     engines, savers = fleet.only(*FIRST_FOUR), (sides.OURS_OWN, sides.FILE_WRITER)
-    first_ms, next_ms = defaultdict(list), defaultdict(list)
+    first_ms, next_ms, put_ms = defaultdict(list), defaultdict(list), defaultdict(list)
     for _, turns in in_turn([PLAIN, *savers], fleet.rounds(OVERHEAD_ROUNDS)):
         prompt, answers = fleet.prompt(), {}
         for side in turns:
             engine = engines[side]
             check_saved = _expecting(engine, "saved_tokens", len(prompt) + DECODE_TOKENS - 2)
+            put_s = _growth(engine, "vllm:kvpool_operation_seconds_sum", operation="put")
             started = time.perf_counter()
             answers[side] = answer = engine.complete(prompt, DECODE_TOKENS)
             decode_s = time.perf_counter() - started - answer.ttft_s
@@ -99,6 +101,7 @@ def overhead(fleet: Fleet) -> Iterator[Table]:
             next_ms[side.label].append(decode_s * 1e3 / (DECODE_TOKENS - 1))
             if side is not PLAIN:
                 check_saved()
+                put_ms[side.label].append(put_s() * 1e3)
             fleet.pause()
         for side, answer in answers.items():
             verify(side.label, answer, answers[PLAIN], cached=0)
@@ -110,43 +113,56 @@ def overhead(fleet: Fleet) -> Iterator[Table]:
         for side in savers:
             table.ratio(side.label, PLAIN.label, at_most=target)
         yield table
+    yield Table("Time inside the store's puts, for one such request", "ms", put_ms)
 
 
 def handoff(fleet: Fleet, store: str = "file") -> Iterator[Table]:
+    """A prefill's time varies by more than the target, so each hand-off is also set against the
+    prefill that it contains."""
     pair = [
         Side(f"{role} on {store}", "ours", store, role, pool=f"handoff-{store}")
         for role in ("kv_producer", "kv_consumer")
     ]
     plain, prefill, decode = fleet.only(PLAIN, *pair).values()
     one, two = "one engine", f"hand-off on {'file' if store == 'file' else 'Mooncake'}"
-    samples = defaultdict(list)
+    samples, added_ms, over_prefill = defaultdict(list), [], []
     with Router(prefill, decode, log=fleet.log("router")) as router:
         router.wait()
-        check_loaded = _expecting(decode, "loaded_tokens", 256)
-        router.complete(fleet.prompt(257), OUTPUT_TOKENS)
-        check_loaded()
-        for _, turns in in_turn([one, two], fleet.rounds(COLD_ROUNDS)):
+        for client in (plain, router):  # an engine's first long prompt is slower than the rest
+            client.complete(fleet.prompt(), OUTPUT_TOKENS)
+        for _, turns in in_turn([one, two], fleet.rounds(HANDOFF_ROUNDS)):
+            fleet.pause()
             prompt, answers = fleet.prompt(), {}
             check_loaded = _expecting(decode, "loaded_tokens", len(prompt) - 1)
+            prefill_s = _growth(prefill, "vllm:e2e_request_latency_seconds_sum")
             for label in turns:
-                fleet.pause()
                 answers[label] = (plain if label == one else router).complete(prompt, OUTPUT_TOKENS)
                 samples[label].append(answers[label].ttft_s * 1e3)
+                fleet.pause()
             check_loaded()
+            added_ms.append((answers[two].ttft_s - prefill_s()) * 1e3)
+            over_prefill.append(answers[two].ttft_s / prefill_s())
             verify(two, answers[two], answers[one], cached=None)
+    samples["of that, outside the prefiller"] = added_ms
     table = Table(f"Time to first token through vllm-router, {len(prompt):,} tokens", "ms", samples)
     table.ratio(two, one, at_most=1.05)
+    table.check(f"{two} / its own prefill", statistics.median(over_prefill))
     yield table
+
+
+def _growth(engine: Engine, name: str, **labels: str) -> Callable[[], float]:
+    before = engine.metric(name, **labels)
+    return lambda: engine.metric(name, **labels) - before
 
 
 def _expecting(engine: Engine, counter: str, growth: int) -> Callable[[], None]:
     """A check that one of our counters has grown by this much since now."""
     name = f"vllm:kvpool_{counter}_total"
-    before = engine.metric(name)
+    so_far = _growth(engine, name)
 
     def check() -> None:
         deadline = time.monotonic() + PATIENCE_S
-        while (grown := engine.metric(name) - before) != growth:
+        while (grown := so_far()) != growth:
             if time.monotonic() > deadline:
                 raise Invalid(f"{name} grew by {grown:.0f}, not {growth}; see {engine.log}")
             time.sleep(0.2)
