@@ -3,6 +3,7 @@
 PYTHON ?= python3
 ARGS ?=
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
+DEMO_TESTS := tests/e2e/test_demo_command.py
 export PYTHON TRACE VLLM_WHEEL
 
 .PHONY: demo test bench soak test-npu check lint check-engines check-rest
@@ -30,8 +31,10 @@ test-npu:
 	$(PYTHON) -m pytest tests/e2e $(ARGS)
 
 # `make test` with no set-up. The two halves of the tests share nothing, so they run side by side.
+# The demo's engines spin on every core, and are several times slower beside anything else.
 check: lint
 	$(MAKE) --jobs=2 --keep-going --output-sync=target check-engines check-rest
+	$(IN_VENV) pytest --durations=10 $(DEMO_TESTS)
 
 lint:
 	$(IN_VENV) ruff check
@@ -40,7 +43,7 @@ lint:
 	$(IN_VENV) lint-imports
 
 check-engines:
-	$(IN_VENV) pytest --durations=10 tests/e2e
+	$(IN_VENV) pytest --durations=10 tests/e2e --ignore=$(DEMO_TESTS)
 
 check-rest:
 	$(IN_VENV) pytest --durations=10 --ignore=tests/e2e
