@@ -128,7 +128,7 @@ class Core:
         self.spent_ms: dict[str, float] = defaultdict(float)
         self.counted: dict[str, float] = defaultdict(float)
         self._folder = tempfile.TemporaryDirectory(prefix="kvpool-bench-", dir="/dev/shm")
-        self._added = 0
+        self._added = self._jobs = 0
         longest = 2 * GROWTH * PROMPT_TOKENS
         kv = connector(backend="file", fs_storage_path=self._folder.name, save_decode_cache=True)
         config = EngineArgs(
@@ -189,7 +189,8 @@ class Core:
         worker.start_load_kv(None)
         worker.wait_for_save()
         # An idle engine pauses for 1 ms. A forward pass would give the saves their time.
-        time.sleep(0.001 + 0.0003 * len(plan.saves))
+        self._jobs += len(plan.saves) + len(plan.loads)
+        time.sleep(0.001 * (1 + self._jobs))
         transfers = KVConnectorOutput(
             finished_recving=worker.get_transfer_results(output.finished_req_ids).finished_recving,
             invalid_block_ids=worker.get_block_ids_with_load_errors(),
@@ -197,6 +198,8 @@ class Core:
                 pickle.dumps(worker.build_connector_worker_meta())
             ),
         )
+        if report := transfers.kv_connector_worker_meta:
+            self._jobs -= len(report.results)
         worker.clear_connector_metadata()
         names = list(output.num_scheduled_tokens)
         result = ModelRunnerOutput(
