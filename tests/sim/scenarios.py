@@ -447,6 +447,20 @@ def test_a_pause_during_a_load_can_reset(world, mode):
     world.until(lambda: reply.ended)
 
 
+@each("lengths", [(31, 34), (34, 31), (32, 36), (24, 20, 24)])
+def test_loads_that_would_fill_the_cache_leave_room_for_draft_tokens(world, lengths):
+    model, options = Model(speculation="mtp"), {"discard_partial_chunks": False}
+    asks = [Ask(tokens(seed, length), 2) for seed, length in enumerate(lengths)]
+    writer = world.start(model, options=options)
+    for ask in asks:
+        world.serve(writer, ask)
+    for blocks in range(17, 21):
+        engine = world.start(model, options=options, blocks=blocks)
+        replies = [engine.add(ask) for ask in asks]
+        world.settle()
+        assert [reply.cached for reply in replies] == [length - 1 for length in lengths]
+
+
 def test_a_failed_load_is_followed_by_no_second_load_that_could_never_fit(world):
     """vLLM still reserves blocks for the first, so the second would wait for itself."""
     engine, ask = world.start(blocks=18, peer="first"), Ask(tokens(0, 42))

@@ -135,10 +135,25 @@ def backport_hooks(has_work: Callable[[], bool]) -> Any:
     scheduler = caller("Scheduler")
     has_requests = scheduler.has_requests
     scheduler.has_requests = lambda: has_requests() or has_work()
+    _reserve_for_drafts(scheduler)
     if len(scheduler.kv_cache_config.kv_cache_groups) > 1:
         scheduler._handle_invalid_blocks = partial(_restart_failed_loads, scheduler)
         _protect_local_hits(scheduler.kv_cache_manager.coordinator)
     return scheduler.kv_cache_manager
+
+
+def _reserve_for_drafts(scheduler: Any) -> None:
+    """0.23 admits loads until their prompts fill the cache. Then none has room for the drafter's
+    tokens, and since none runs, none can be preempted."""
+    reserved, drafts = scheduler._inflight_prefill_reserved_blocks, scheduler.num_lookahead_tokens
+    managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+    each = sum(-(-drafts // own.block_size) for own in managers)
+
+    def with_drafts() -> int:
+        others = len(scheduler._inflight_prefills)  # a request on its own must always get in
+        return int(reserved() + (each * (others + 1) if others else 0))
+
+    scheduler._inflight_prefill_reserved_blocks = with_drafts
 
 
 def _restart_failed_loads(scheduler: Any, invalid: set[int], *_: Any) -> set[str]:
