@@ -5,6 +5,8 @@ ARGS ?=
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 DEMO_TESTS := tests/e2e/test_demo_command.py
 export PYTHON TRACE VLLM_WHEEL
+# The set-up compiles no bytecode, so each module's first import must keep it.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test bench soak test-npu check lint check-engines check-rest
 
@@ -45,5 +47,6 @@ lint:
 check-engines:
 	$(IN_VENV) pytest --durations=10 tests/e2e --ignore=$(DEMO_TESTS)
 
+# The shorter half, so it gives way to the other.
 check-rest:
-	$(IN_VENV) pytest --durations=10 --ignore=tests/e2e
+	$(IN_VENV) nice -n 5 pytest --durations=10 --ignore=tests/e2e

@@ -11,7 +11,6 @@ E2E_APT=(curl git iproute2 redis-server util-linux)
 E2E_PIP=(build==1.6.1 nanobind==3.1.0 pytest==9.2.0 pytest-timeout==2.4.0 redis==8.2.1
     openyuanrong-datasystem==0.8.1 vllm-router==0.1.17)
 python=.venv/bin/python
-installed=
 
 pip() { "$python" -m pip --disable-pip-version-check --quiet "$@"; }
 
@@ -39,8 +38,7 @@ once() {
     recipe=$(declare -f "$1"; echo "$TORCH $VLLM_WHEEL ${E2E_PIP[*]}")
     [[ -f $stamp && $(<"$stamp") == "$recipe" ]] && return
     echo "Setting up: ${1//_/ }"
-    PIP_COMPILE=0 "$1" # pip would compile on one core, so that is left to the end
-    installed=1
+    PIP_COMPILE=0 "$1" # few of these modules are ever imported
     mkdir -p .venv/done
     echo "$recipe" >"$stamp"
 }
@@ -154,6 +152,3 @@ for part; do
         ;;
     esac
 done
-
-# Some packages ship files that are not valid Python, and are never imported.
-[[ -z $installed ]] || "$python" -m compileall -qq -j0 .venv || true
