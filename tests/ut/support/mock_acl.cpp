@@ -73,12 +73,18 @@ std::set<Stream*> streams;
 std::map<std::string, Fault> faults;
 std::map<std::string, long> counts;
 bool stalled = false;
+bool other_memory_is_the_devices = false;
 thread_local int current = -1;
 
 char* reach(const void* pointer, size_t size, int device) {
   const auto address = reinterpret_cast<uintptr_t>(pointer);
   auto found = memories.upper_bound(address);
-  if (found == memories.begin()) return nullptr;
+  const bool is_known = found != memories.begin() &&
+                        address < std::prev(found)->first + std::prev(found)->second.size;
+  if (!is_known) {
+    const bool is_tensor = other_memory_is_the_devices && device >= 0;
+    return is_tensor ? reinterpret_cast<char*>(address) : nullptr;
+  }
   const auto& [start, memory] = *--found;
   const bool inside = memory.device == device && address + size <= start + memory.size;
   return inside ? memory.bytes + (address - start) : nullptr;
@@ -345,6 +351,13 @@ void* mockMalloc(size_t size, int device, void** window) {
 void* mockReach(void* address, size_t size, int device) {
   LOCK;
   return reach(address, size, device);
+}
+
+// For an engine whose tensors are torch's own, on the CPU: memory that ACL has neither allocated
+// nor registered then counts as the device's.
+void mockTakeOtherMemoryForTheDevices() {
+  LOCK;
+  other_memory_is_the_devices = true;
 }
 
 int mockDevice() { return current; }
