@@ -34,14 +34,14 @@ sim:
 
 soak:
 	scripts/setup.sh engine tests nfs
-	$(IN_VENV) python -m tests.full_shared_memory
-	$(IN_VENV) python -m tests.stores
-	$(IN_VENV) pytest -q tests/stores/s3_contract.py
+	$(IN_VENV) python -m tests.soak.full_shared_memory
+	$(IN_VENV) python -m tests.soak.stores
+	$(IN_VENV) pytest -q tests/soak/stores/s3_contract.py
 	$(IN_VENV) python -m tests.sim.soak
-	$(IN_VENV) KVPOOL_TEST_HOSTS=all pytest -q tests/ut/ascend_store/engine tests/ut/ascend_store/worker tests/sparse
-	$(IN_VENV) python -m tests.chaos
+	$(IN_VENV) KVPOOL_TEST_HOSTS=all pytest -q tests/ut/ascend_store/engine tests/ut/ascend_store/worker tests/hosts/sparse
+	$(IN_VENV) python -m tests.soak.chaos
 	$(IN_VENV) python -m tests.e2e.deepseek_v4
-	$(IN_VENV) python -m tests.nfs
+	$(IN_VENV) python -m tests.soak.nfs
 
 # The end-to-end tests, on the vLLM that this host's Python already has.
 test-npu:

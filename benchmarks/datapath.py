@@ -25,7 +25,7 @@ import torch
 from tqdm import tqdm
 
 from benchmarks.report import cpu_seconds
-from tests.servers import Arena, MooncakeMaster, MooncakePeer
+from testkit.servers import Arena, MooncakeMaster, MooncakePeer
 from vllm_kvpool import _copy, backends
 from vllm_kvpool.backends.base import Context, address_of
 from vllm_kvpool.format import keys

@@ -16,10 +16,10 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from benchmarks.report import Invalid
-from tests import engines, models
-from tests.answers import difference
-from tests.e2e.support.slow_store import SlowPool
-from tests.servers import Arena, MooncakeMaster
+from testkit import engines, models
+from testkit.answers import difference
+from testkit.servers import Arena, MooncakeMaster
+from testkit.stores.slow_store import SlowPool
 from vllm_kvpool.cli.demo import MODEL
 from vllm_kvpool.cli.demo.client import Completion
 from vllm_kvpool.cli.demo.servers import Engine, Server, connector, free_port

@@ -14,8 +14,8 @@ from multiprocessing import get_context
 import torch
 
 from benchmarks.report import Invalid, Table
-from tests.s3 import Bucket, Minio, Proxies, Proxy, round_trips
-from tests.servers import Arena
+from testkit.s3 import Bucket, Minio, Proxies, Proxy, round_trips
+from testkit.servers import Arena
 from vllm_kvpool.ascend_store.messages import BandShards, GroupQuery
 from vllm_kvpool.ascend_store.worker import presence
 from vllm_kvpool.backends import Outcome

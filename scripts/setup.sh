@@ -74,7 +74,7 @@ test_tools() {
 # The oldest and the newest supported host, unpacked for the tests that drive their real code.
 # The simulation unpacks any other release when it first runs on it.
 other_hosts() {
-    "$python" -m tests.sim.hosts.releases 0.23.0 0.23.0.post1 0.35.0rc1
+    "$python" -m testkit.hosts.releases 0.23.0 0.23.0.post1 0.35.0rc1
     rm -rf .venv/hosts/0.35.0
     ln -s 0.35.0rc1 .venv/hosts/0.35.0 # some tests name it by its vLLM
 }
@@ -132,7 +132,7 @@ s3_store() {
 
 aarch64_python() {
     rm -rf .venv/aarch64
-    tests/aarch64-python.sh .venv/aarch64
+    scripts/aarch64-python.sh .venv/aarch64
 }
 
 # A Linux that runs as a process, and an NFS server for it. Installing them would start services.

@@ -13,8 +13,8 @@ from typing import Any
 
 from benchmarks.fleet import in_turn
 from benchmarks.report import Invalid, Table
-from tests import families
-from tests.sim.hosts import launch
+from testkit import families
+from testkit.hosts import launch
 
 PROMPT_TOKENS = 128 << 10
 ROUNDS = 21
@@ -39,8 +39,8 @@ def compressed(smoke: bool) -> Iterator[Table]:
 
 
 def _measure(num_tokens: int, num_rounds: int) -> dict[str, Any]:
-    from tests.sim.families.engine import FamilyWorld
-    from tests.sim.model import Ask, tokens
+    from testkit.sim.families.engine import FamilyWorld
+    from testkit.sim.model import Ask, tokens
 
     prompt = tokens(0, num_tokens + 1)
     limit = 2 * num_tokens

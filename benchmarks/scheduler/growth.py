@@ -31,7 +31,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from benchmarks.fleet import in_turn
 from benchmarks.report import Invalid, Table
-from tests import models
+from testkit import models
 from vllm_kvpool.ascend_store.engine import versions
 from vllm_kvpool.cli.demo.servers import connector
 

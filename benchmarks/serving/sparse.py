@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.report import Invalid, Table
-from tests import engines
+from testkit import engines
 from vllm_kvpool.cli.demo.servers import Engine
 
 LICENCES = Path("/usr/share/common-licenses")

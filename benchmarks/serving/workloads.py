@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from benchmarks.report import Invalid
-from tests import models
+from testkit import models
 
 OPENING_TOKENS = 1024  # a document, or a long system prompt
 QUESTION_TOKENS = range(48, 145)

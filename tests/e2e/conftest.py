@@ -1,9 +1,9 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.e2e.support.rig", "tests.e2e.support.pages")
+pytest.register_assert_rewrite("testkit.rig", "tests.e2e.support.pages")
 
-from tests import models  # noqa: E402
-from tests.e2e.support.rig import Rig  # noqa: E402
+from testkit import models  # noqa: E402
+from testkit.rig import Rig  # noqa: E402
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.models import model
+from testkit.models import model
 
 KVPOOL = [sys.executable, "-m", "vllm_kvpool.cli.main"]
 

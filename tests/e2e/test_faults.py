@@ -11,9 +11,9 @@ from functools import partial
 import psutil
 import pytest
 
-from tests.e2e.support.rig import eventually, prompt, together
-from tests.e2e.support.slow_store import SlowPool
-from tests.servers import MooncakePeer, has_ended
+from testkit.rig import eventually, prompt, together
+from testkit.servers import MooncakePeer, has_ended
+from testkit.stores.slow_store import SlowPool
 from vllm_kvpool.cli.demo.client import EngineError
 
 SHORT_TIMEOUTS = {"ASCEND_CONNECT_TIMEOUT": "2000", "ASCEND_TRANSFER_TIMEOUT": "3000"}

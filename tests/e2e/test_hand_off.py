@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 
-from tests.e2e.support.rig import assert_same, eventually, prompt, together
-from tests.engines import CHECKOUT
-from tests.models import model, spell
+from testkit.engines import CHECKOUT
+from testkit.models import model, spell
+from testkit.rig import assert_same, eventually, prompt, together
 from vllm_kvpool.cli.demo.servers import Router, Server, free_port
 
 PROXY = CHECKOUT / ".venv/examples/load_balance_proxy_server_example.py"

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.e2e.support.rig import Rig, prompt
+from testkit.models import SLIDING_WINDOW, model
+from testkit.rig import Rig, prompt
 from tests.e2e.test_hand_off import hint_from
-from tests.models import SLIDING_WINDOW, model
 
 FLAGS = {
     # Recurrent state reaches a block only with prefix caching. Longer steps crash the CPU engine.

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests import models
-from tests.e2e.support.rig import assert_same, eventually, prompt
-from tests.engines import CHECKOUT, launch
+from testkit import models
+from testkit.engines import CHECKOUT, launch
+from testkit.rig import assert_same, eventually, prompt
 from vllm_kvpool.cli.demo.servers import ENV, connector, on_cpu
 
 ROPE = {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 10000.0}}

@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.e2e.support.rig import prompt
-from tests.engines import CHECKOUT
+from testkit.engines import CHECKOUT
+from testkit.rig import prompt
 
 BUILD_INPUTS = ("vllm_kvpool", "csrc", "CMakeLists.txt", "setup.py", "pyproject.toml")
 

@@ -3,7 +3,7 @@
 import msgspec
 import zmq
 
-from tests.e2e.support.rig import eventually, prompt
+from testkit.rig import eventually, prompt
 from vllm_kvpool.cli.demo.servers import free_port
 from vllm_kvpool.metrics import METRICS
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.e2e.support.rig import prompt
+from testkit.models import model
+from testkit.rig import prompt
 from tests.e2e.test_hand_off import hint_from
-from tests.models import model
 
 
 @pytest.mark.parametrize(("kind", "backend"), [("gqa", "file"), ("mla", "mooncake")])

@@ -13,10 +13,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests import models
-from tests.e2e.support.rig import assert_same, eventually, prompt, together
-from tests.e2e.support.slow_store import SlowPool
-from tests.engines import launch
+from testkit import models
+from testkit.engines import launch
+from testkit.rig import assert_same, eventually, prompt, together
+from testkit.stores.slow_store import SlowPool
 from vllm_kvpool.cli.demo.servers import ENV, connector
 
 TIMEOUT_S = 3

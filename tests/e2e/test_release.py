@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tests import engines, models
-from tests.e2e.support.rig import SMALL_CACHE, PoolEngine, Rig, assert_same
+from testkit import engines, models
+from testkit.rig import SMALL_CACHE, PoolEngine, Rig, assert_same
 from tests.release import recorded
 from tests.release.facts import json_fields
 from tests.release.package import released_package

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import pytest
 from safetensors import safe_open
 
-from tests import models
-from tests.e2e.support.rig import TOLERANCE, assert_same, eventually, prompt, together
-from tests.engines import launch
-from tests.s3 import ACCESS_KEY, SECRET_KEY, Bucket, Minio, Proxy
-from tests.servers import YuanrongWorker
+from testkit import models
+from testkit.engines import launch
+from testkit.rig import TOLERANCE, assert_same, eventually, prompt, together
+from testkit.s3 import ACCESS_KEY, SECRET_KEY, Bucket, Minio, Proxy
+from testkit.servers import YuanrongWorker
 from vllm_kvpool.backends import FolderHistory
 from vllm_kvpool.cli.demo.client import EngineError
 from vllm_kvpool.cli.demo.servers import ENV, connector, on_cpu

@@ -1,7 +1,7 @@
 """A whole engine's connectors on the mock NPU, called only through vLLM's connector interface.
 
 The installed vLLM supplies the base classes. The pretended host supplies its version numbers,
-the shape of its cache groups and, through tests/ut/support/npu_layouts.py, its tensors.
+the shape of its cache groups and, through testkit/npu/npu_layouts.py, its tensors.
 """
 
 import copy
@@ -24,10 +24,10 @@ from vllm.distributed.utils import get_pp_indices
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.request import Request
 
+from testkit.npu import npu_layouts
+from testkit.npu.mock_npu import mock_npu
+from testkit.npu.npu_layouts import BLOCKS, NEW, OLD
 from tests.release import recorded
-from tests.ut.support import npu_layouts
-from tests.ut.support.mock_npu import mock_npu
-from tests.ut.support.npu_layouts import BLOCKS, NEW, OLD
 from vllm_kvpool.ascend_store.connector import AscendStoreConnector
 from vllm_kvpool.backends import Outcome
 from vllm_kvpool.backends.base import ZeroCopyBackend  # the only internal name that is used here

@@ -12,10 +12,10 @@ import pytest
 import torch
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
+from testkit.npu import npu_layouts
+from testkit.npu.npu_layouts import LAYOUTS, NEW, OLD, PAGE
 from tests.release import recorded
 from tests.release.npu_engine import NpuEngine, checkpoint, hf_config, request
-from tests.ut.support import npu_layouts
-from tests.ut.support.npu_layouts import LAYOUTS, NEW, OLD, PAGE
 
 pytestmark = pytest.mark.slow  # it builds the mock NPU
 

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from tests.sim.hosts import launch
+from testkit.hosts import launch
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("--host", choices=launch.HOSTS, default=launch.STOCK)

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.sim.hosts import launch
+from testkit.hosts import launch
 
 BATCH = 500  # schedules between two lines of progress
 MAX_GROWTH = 0.01  # allocations kept for each request, over 100,000 of them
@@ -18,11 +18,11 @@ OUTSIDE_CI = [host for host in launch.HOSTS if host not in launch.IN_CI]
 
 def soak(args):
     """Runs in the process of one host."""
-    from tests.sim.engine import core, host
-    from tests.sim.search.burst import count_hits
-    from tests.sim.search.explore import explore
-    from tests.sim.search.growth import growth_per_request
-    from tests.sim.world import World
+    from testkit.sim.engine import core, host
+    from testkit.sim.search.burst import count_hits
+    from testkit.sim.search.explore import explore
+    from testkit.sim.search.growth import growth_per_request
+    from testkit.sim.world import World
 
     def say(text):
         print(f"{host.NAME}, {time.process_time():.0f} CPU-s: {text}", flush=True)
@@ -48,9 +48,9 @@ def soak(args):
 
 def replay(args):
     """Runs in the process of one host."""
-    from tests.sim.model import Model
-    from tests.sim.search.player import play
-    from tests.sim.search.schedule import Schedule
+    from testkit.sim.model import Model
+    from testkit.sim.search.player import play
+    from testkit.sim.search.schedule import Schedule
 
     schedule = eval(args.replay, {"Schedule": Schedule, "Model": Model})
     play(schedule.without_the_pool() if args.without_the_pool else schedule)

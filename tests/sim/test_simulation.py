@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests import families
-from tests.sim.hosts import launch
+from testkit import families
+from testkit.hosts import launch
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ def test_no_folder_has_more_than_twelve_modules():
     """A C++ source and its header are one module."""
     modules = {
         path.relative_to(ROOT).with_suffix("")
-        for top in ("vllm_kvpool", "csrc", "tests", "benchmarks")
+        for top in ("vllm_kvpool", "csrc", "tests", "testkit", "benchmarks")
         for path in (ROOT / top).rglob("*")
         if path.suffix in (".py", ".pyi", ".cpp", ".h")
     }

@@ -1,6 +1,6 @@
 """The `vllm` command, with what a CPU engine lacks here to run DeepSeek-V4.
 
-It must be forked from `tests.preloaded`, whose engines fork too and so keep these changes.
+It must be forked from `testkit.preloaded`, whose engines fork too and so keep these changes.
 """
 
 import collections

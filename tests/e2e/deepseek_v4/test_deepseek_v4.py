@@ -8,11 +8,11 @@ import os
 
 import pytest
 
-from tests import models
+from testkit import models
+from testkit.engines import CHECKOUT
+from testkit.rig import PoolEngine, Rig, prompt
 from tests.e2e.deepseek_v4 import NATIVE_VARIABLE
-from tests.e2e.support.rig import PoolEngine, Rig, prompt
 from tests.e2e.test_hand_off import hint_from
-from tests.engines import CHECKOUT
 from vllm_kvpool.cli.demo.servers import on_cpu
 
 pytestmark = pytest.mark.skipif(not on_cpu(), reason="it replaces parts of the CPU engine")

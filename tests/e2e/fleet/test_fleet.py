@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from tests import models
-from tests.e2e.support.rig import assert_same, prompt
-from tests.engines import CHECKOUT
-from tests.ut.support.commands import kvpool
+from testkit import models
+from testkit.commands import kvpool
+from testkit.engines import CHECKOUT
+from testkit.rig import assert_same, prompt
 from vllm_kvpool.cli.demo.client import EngineError
 from vllm_kvpool.cli.demo.servers import Router
 from vllm_kvpool.transfer.identity.evidence import SLACK_S

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.e2e.support.rig import assert_same, eventually, prompt, together
+from testkit.commands import fill, kvpool
+from testkit.commands import pool as pool_arguments
+from testkit.models import spell
+from testkit.rig import assert_same, eventually, prompt, together
 from tests.e2e.test_hand_off import FOR_PREFILL, hint_from, start_router
-from tests.models import spell
-from tests.ut.support.commands import fill, kvpool
-from tests.ut.support.commands import pool as pool_arguments
 from vllm_kvpool.backends import split_expiry
 from vllm_kvpool.format.keys import salt_tag
 

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests import models
+from testkit import models
+from testkit.engines import CHECKOUT, launch
+from testkit.rig import TOLERANCE, assert_same, eventually, prompt
 from tests.e2e.sparse import reference
-from tests.e2e.support.rig import TOLERANCE, assert_same, eventually, prompt
-from tests.engines import CHECKOUT, launch
 from vllm_kvpool.cli.demo.servers import ENV
 
 SUPPORT = {"PYTHONPATH": f"{CHECKOUT}/tests/e2e/support:{CHECKOUT}"}

@@ -10,8 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.e2e.support.rig import SMALL_CACHE, eventually
-from tests.engines import CHECKOUT, entering, launch
+from testkit.engines import CHECKOUT, entering, launch
+from testkit.rig import SMALL_CACHE, eventually
 from vllm_kvpool.cli.demo import servers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

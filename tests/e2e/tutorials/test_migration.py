@@ -2,9 +2,9 @@
 
 import json
 
+from testkit.commands import kvpool, stored
+from testkit.rig import eventually, prompt
 from tests.e2e.support.pages import Host, Page
-from tests.e2e.support.rig import eventually, prompt
-from tests.ut.support.commands import kvpool, stored
 
 
 def test_moving_from_the_built_in_connector_and_from_ucm_and_back(rig, gqa):

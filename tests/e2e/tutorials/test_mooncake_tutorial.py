@@ -3,8 +3,8 @@
 import re
 from importlib import metadata
 
+from testkit.engines import CHECKOUT
 from tests.e2e.support.pages import Host, Page
-from tests.engines import CHECKOUT
 
 
 def test_installing_mooncake(rig, tmp_path):

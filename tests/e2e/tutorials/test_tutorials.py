@@ -4,11 +4,11 @@ import json
 import re
 from types import SimpleNamespace
 
-from tests import own_store
+from testkit.rig import assert_same, eventually, prompt
+from testkit.servers import RedisServer
+from testkit.stores import own_store
 from tests.e2e.sparse import reference
 from tests.e2e.support.pages import Host, Page
-from tests.e2e.support.rig import assert_same, eventually, prompt
-from tests.servers import RedisServer
 
 PROMPT = " ".join(map(str, range(1, 1001)))
 

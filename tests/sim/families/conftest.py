@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from tests.sim.families.engine import FamilyWorld
+from testkit.sim.families.engine import FamilyWorld
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.sim.model import PREFILL, Ask, tokens
+from testkit.sim.model import PREFILL, Ask, tokens
 
 PROMPT = tokens(0, 300)
 each = pytest.mark.parametrize

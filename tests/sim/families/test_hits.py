@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.families import FAMILIES
-from tests.sim.model import Ask, tokens
+from testkit.families import FAMILIES
+from testkit.sim.model import Ask, tokens
 from vllm_kvpool.format.fingerprint import short_digest
 
 # As format 3 stores them. A change here makes every stored pool of that family miss.

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.sim.families.engine import FamilyWorld
-from tests.sim.model import DRAFTS, Ask, tokens
-from tests.sim.store import FAULTS
+from testkit.sim.families.engine import FamilyWorld
+from testkit.sim.model import DRAFTS, Ask, tokens
+from testkit.sim.store import FAULTS
 
 # isort: split
 from vllm import ModelRegistry

@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from tests.sim.engine import core, host
-from tests.sim.engine.refusals import RefusedAsExpected
-from tests.sim.engine.schedulers import CHOICES
-from tests.sim.world import World
+from testkit.sim.engine import core, host
+from testkit.sim.engine.refusals import RefusedAsExpected
+from testkit.sim.engine.schedulers import CHOICES
+from testkit.sim.world import World
 
 SETUPS = pytest.StashKey[dict]()  # of the engines that each scenario started, by `_scenario`
 FAILED = pytest.StashKey[bool]()

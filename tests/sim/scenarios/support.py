@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.sim.model import PREFILL, Ask, Model, tokens
+from testkit.sim.model import PREFILL, Ask, Model, tokens
 
 PROMPT = tokens(0, 22)  # five blocks and two tokens
 ASK = Ask(PROMPT, 3)

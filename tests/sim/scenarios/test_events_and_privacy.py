@@ -1,6 +1,6 @@
 """KV events, and requests that ask not to be stored."""
 
-from tests.sim.model import PREFILL, Ask
+from testkit.sim.model import PREFILL, Ask
 from tests.sim.scenarios.support import ASK, DECODE_SAVES, PROMPT, Gate, pair
 
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import pytest
 
-from tests.sim import loop, store
-from tests.sim.model import Ask, Model, tokens
+from testkit.sim import loop, store
+from testkit.sim.model import Ask, Model, tokens
 from tests.sim.scenarios.support import DECODE_SAVES, each, pair, prefill
 from vllm_kvpool.backends import FolderHistory, Record
 from vllm_kvpool.eviction.visits import NAME_BYTES, Visit

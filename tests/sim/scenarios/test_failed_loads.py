@@ -1,6 +1,7 @@
 """A load that fails costs its request a recomputation, and nothing more."""
 
-from tests.sim.model import Ask, Model, tokens
+from testkit.sim.model import Ask, Model, tokens
+from testkit.sim.store import HANG_S
 from tests.sim.scenarios.support import (
     ASK,
     HYBRIDS,
@@ -15,7 +16,6 @@ from tests.sim.scenarios.support import (
     prefill,
     total,
 )
-from tests.sim.store import HANG_S
 from vllm_kvpool.transfer.breaker import StoreState
 
 

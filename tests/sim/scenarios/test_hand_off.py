@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tests.sim.model import PREFILL, Ask, Model, tokens
+from testkit.sim.model import PREFILL, Ask, Model, tokens
 from tests.sim.scenarios.support import (
     ASK,
     PROMPT,

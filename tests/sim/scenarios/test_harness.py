@@ -6,11 +6,11 @@ import types
 
 import pytest
 
-from tests.sim import seams
-from tests.sim.engine.memory import WrongKV
-from tests.sim.model import SHAPES, Ask, Model
+from testkit.sim import seams
+from testkit.sim.engine.memory import WrongKV
+from testkit.sim.model import SHAPES, Ask, Model
+from testkit.sim.world import World
 from tests.sim.scenarios.support import PROMPT, each, pair, prefill
-from tests.sim.world import World
 
 
 @each("shape", SHAPES)
@@ -82,7 +82,7 @@ def test_the_product_calls_no_real_clock_thread_or_socket(world):
         assert world.serve(consumer, prefill(world, producer)).cached == 21
     finally:
         sys.setprofile(None)
-    assert ("tests.sim.loop", "DaemonPool.submit") in called
+    assert ("testkit.sim.loop", "DaemonPool.submit") in called
     outside = {name for module, name in called if str(module).split(".")[0] in seams.OUTSIDE_WORLD}
     harmless = ("Future.", "Event.", "Condition.", "allocate_lock", "RLock")  # none of these waits
     assert [name for name in outside if not name.startswith(harmless)] == []

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from vllm.v1.core.kv_cache_utils import get_group_id
 
-from tests.sim.model import SHAPES, Ask, Model, tokens
+from testkit.sim.model import SHAPES, Ask, Model, tokens
 from tests.sim.scenarios.support import ASK, PROMPT, Gate, each, hit, total
 
 

@@ -4,8 +4,8 @@ import inspect
 from collections import Counter
 from dataclasses import replace
 
-from tests.sim.engine import peer
-from tests.sim.model import PREFILL, Ask, Model, tokens
+from testkit.sim.engine import peer
+from testkit.sim.model import PREFILL, Ask, Model, tokens
 from tests.sim.scenarios.support import (
     ASK,
     DECODE_SAVES,

@@ -3,8 +3,9 @@
 import itertools
 from dataclasses import replace
 
-from tests.sim.engine import host
-from tests.sim.model import PREFILL, Ask, Model, tokens
+from testkit.sim.engine import host
+from testkit.sim.model import PREFILL, Ask, Model, tokens
+from testkit.sim.world import World
 from tests.sim.scenarios.support import (
     ASK,
     PROMPT,
@@ -15,7 +16,6 @@ from tests.sim.scenarios.support import (
     prefill,
     total,
 )
-from tests.sim.world import World
 
 
 @each("fault", [None, "raise"])

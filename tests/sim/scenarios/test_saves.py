@@ -1,6 +1,6 @@
 """A save stores the right bytes, whatever becomes of its request or its blocks."""
 
-from tests.sim.model import Ask, Model, tokens
+from testkit.sim.model import Ask, Model, tokens
 from tests.sim.scenarios.support import ASK, DECODE_SAVES, PROMPT, Gate, each
 
 

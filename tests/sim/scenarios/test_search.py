@@ -1,9 +1,9 @@
 """Short runs of what `make soak` runs long."""
 
-from tests.sim.engine import host
-from tests.sim.model import SHAPES
-from tests.sim.search.explore import explore
-from tests.sim.search.growth import growth_per_request
+from testkit.sim.engine import host
+from testkit.sim.model import SHAPES
+from testkit.sim.search.explore import explore
+from testkit.sim.search.growth import growth_per_request
 
 
 def test_random_schedules_keep_every_invariant():

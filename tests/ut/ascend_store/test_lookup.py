@@ -8,8 +8,8 @@ import zmq
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.ut.support.faulty import BLOCK, PREFIX, Faulty, Gate, Rank, job
-from tests.ut.support.npu_rank import wait_until
+from testkit.npu.npu_rank import wait_until
+from testkit.stores.faulty import BLOCK, PREFIX, Faulty, Gate, Rank, job
 from vllm_kvpool.ascend_store.messages import Answer, GroupQuery, Query
 from vllm_kvpool.ascend_store.rpc import LookupClient, LookupServer
 from vllm_kvpool.ascend_store.worker.presence import find

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from tests.ut.support.commands import fill, pool, stored
+from testkit.commands import fill, pool, stored
 from vllm_kvpool import config
 from vllm_kvpool.ascend_store import preflight
 from vllm_kvpool.backends import ConfigError, Context

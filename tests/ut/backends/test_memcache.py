@@ -5,9 +5,18 @@ import os
 import pytest
 import torch
 
-from tests.ut.support import fake_memcache
-from tests.ut.support.store_tools import ABANDONED, ABSENT, DAMAGED, FAILED, FULL, OK, buffer, put
-from tests.ut.support.store_tools import own_environment as own_environment
+from testkit.stores import fake_memcache
+from testkit.stores.tools import (
+    ABANDONED,
+    ABSENT,
+    DAMAGED,
+    FAILED,
+    FULL,
+    OK,
+    buffer,
+    put,
+)
+from testkit.stores.tools import own_environment as own_environment
 from vllm_kvpool.backends import ConfigError, Context, Span, address_of, versions
 from vllm_kvpool.backends.contract import BackendContract
 from vllm_kvpool.backends.memcache import MemcacheBackend

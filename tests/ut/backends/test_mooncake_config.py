@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.ut.support.store_tools import own_environment as own_environment
+from testkit.stores.tools import own_environment as own_environment
 from vllm_kvpool.backends import ConfigError, Context
 from vllm_kvpool.backends.mooncake import MooncakeBackend
 from vllm_kvpool.backends.mooncake.config import NO_EFFECT, MooncakeConfig, read_config

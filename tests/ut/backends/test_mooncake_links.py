@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.ut.support.store_tools import own_environment as own_environment
+from testkit.stores.tools import own_environment as own_environment
 from vllm_kvpool.backends import ConfigError, Context
 from vllm_kvpool.backends.mooncake import MooncakeBackend, backlog
 from vllm_kvpool.backends.mooncake.ascend import FABRIC

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.servers import MooncakeMaster
-from tests.ut.support.store_tools import own_environment as own_environment
+from testkit.servers import MooncakeMaster
+from testkit.stores.tools import own_environment as own_environment
 from vllm_kvpool import backends
 from vllm_kvpool.backends import Context, versions
 from vllm_kvpool.cli.doctor.store import check_store

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.ut.support.commands import kvpool
+from testkit.commands import kvpool
 from vllm_kvpool import backends, config, plugin
 from vllm_kvpool.config import ucm
 from vllm_kvpool.config.sparse import SparseDecode

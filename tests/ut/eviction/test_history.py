@@ -8,10 +8,10 @@ from contextlib import closing
 
 import pytest
 
-from tests.ut.backends.file.support import names, open_pool, path_of, prefix_times, put, stored
-from tests.ut.backends.file.test_lost_state import set_clock
-from tests.ut.support import faulty
-from tests.ut.support.commands import kvpool, pool
+from testkit.commands import kvpool, pool
+from testkit.stores import faulty
+from testkit.stores.file_pools import names, open_pool, path_of, prefix_times, put, stored
+from tests.backends.file.test_lost_state import set_clock
 from tests.ut.transfer.test_tiers import eventually
 from vllm_kvpool.backends import Context, FolderHistory, Record, history
 from vllm_kvpool.backends.file.clock import Clock

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.ut.support.store_tools import eventually
+from testkit.stores.tools import eventually
 from vllm_kvpool.backends import address_of
 from vllm_kvpool.memory import buffers
 from vllm_kvpool.memory.buffers import QUARANTINE_S, BufferPool

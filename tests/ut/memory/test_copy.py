@@ -276,7 +276,7 @@ def report(request, tmp_path_factory):
         }
     else:
         python = ARM_PYTHON
-        assert python.exists(), f"run tests/aarch64-python.sh {python.parent}"
+        assert python.exists(), f"run scripts/aarch64-python.sh {python.parent}"
         compile_into(
             folder,
             python,

@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.servers import Arena
-from tests.ut.support.faulty import BLOCK, PREFIX, Faulty, Gate, Rank, job
-from tests.ut.support.store_tools import ABSENT, FAILED, OK, eventually, put
+from testkit.servers import Arena
+from testkit.stores.faulty import BLOCK, PREFIX, Faulty, Gate, Rank, job
+from testkit.stores.tools import ABSENT, FAILED, OK, eventually, put
 from vllm_kvpool.backends import Context
 from vllm_kvpool.backends.file import FileBackend
 from vllm_kvpool.backends.memory import MemoryBackend

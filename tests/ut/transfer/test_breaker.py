@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.ut.support.store_tools import eventually
+from testkit.stores.tools import eventually
 from vllm_kvpool.logs import QUIET_S
 from vllm_kvpool.transfer import breaker as breaker_module
 from vllm_kvpool.transfer.breaker import (

@@ -3,7 +3,7 @@
 import mmap
 from contextlib import closing
 
-from tests.ut.support.faulty import Faulty, Gate
+from testkit.stores.faulty import Faulty, Gate
 from vllm_kvpool.backends import Outcome
 from vllm_kvpool.memory.buffers import BufferPool
 from vllm_kvpool.transfer import guarded

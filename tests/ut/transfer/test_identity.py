@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from tests.servers import Arena, MooncakeMaster
+from testkit.servers import Arena, MooncakeMaster
 from vllm_kvpool.backends import Context
 from vllm_kvpool.memory.device import Device
 from vllm_kvpool.metrics import Recorder

@@ -11,8 +11,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.ut.support.faulty import PREFIX, Gate, Rank, job
-from tests.ut.support.store_tools import ABSENT, DAMAGED, FAILED, FULL, OK, eventually
+from testkit.stores.faulty import PREFIX, Gate, Rank, job
+from testkit.stores.tools import ABSENT, DAMAGED, FAILED, FULL, OK, eventually
 from vllm_kvpool.backends import Backend, ConfigError, Context
 from vllm_kvpool.backends.file import FileBackend
 from vllm_kvpool.transfer import breaker, guarded

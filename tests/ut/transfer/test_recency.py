@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from tests.servers import MooncakeMaster
-from tests.ut.support.faulty import BLOCK, PREFIX, Rank, job
-from tests.ut.support.store_tools import OK, eventually, put
-from tests.ut.support.store_tools import own_environment as own_environment
+from testkit.servers import MooncakeMaster
+from testkit.stores.faulty import BLOCK, PREFIX, Rank, job
+from testkit.stores.tools import OK, eventually, put
+from testkit.stores.tools import own_environment as own_environment
 from vllm_kvpool.backends import Context
 from vllm_kvpool.backends.mooncake import TOUCH_SLICES, MooncakeBackend
 from vllm_kvpool.transfer import recency

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.servers import MooncakeMaster
-from tests.ut.backends.file.support import SIZE, is_served, names, put, stored, value
+from testkit.servers import MooncakeMaster
+from testkit.stores.file_pools import SIZE, is_served, names, put, stored, value
 from vllm_kvpool import backends
 from vllm_kvpool.backends import ConfigError, Context, Outcome, Span, address_of
 from vllm_kvpool.backends.base import ZeroCopyBackend

@@ -5,8 +5,8 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from tests.ut.support.faulty import BLOCK, PREFIX, Faulty, Gate, Rank, job
-from tests.ut.support.store_tools import eventually
+from testkit.stores.faulty import BLOCK, PREFIX, Faulty, Gate, Rank, job
+from testkit.stores.tools import eventually
 from vllm_kvpool.backends import Outcome
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.format.header import Labels

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from tests.sim.model import Model, tokens
+from testkit.sim.model import Model, tokens
+from testkit.sim.store import Store
 from tests.sim.scenarios.support import TIMEOUT_S, each, pair, prefill
-from tests.sim.store import Store
 from vllm_kvpool.transfer.identity.objects import IDENTITY_KEY
 
 

@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 
-from tests.sim.model import Ask, tokens
+from testkit.sim.model import Ask, tokens
 from tests.sim.scenarios.support import ASK, PROMPT, pair, prefill
 
 

@@ -2,8 +2,8 @@
 
 from unittest import mock
 
-from tests.sim.engine import host
-from tests.sim.model import Model, tokens
+from testkit.sim.engine import host
+from testkit.sim.model import Model, tokens
 from tests.sim.scenarios.support import ASK, prefill
 from vllm_kvpool.ascend_store.engine import features, versions
 

@@ -5,8 +5,8 @@ Every KV word depends on the weights, so a hit across versions fails the simulat
 
 from dataclasses import replace
 
-from tests.sim.engine import host
-from tests.sim.model import Ask, Model, tokens
+from testkit.sim.engine import host
+from testkit.sim.model import Ask, Model, tokens
 from tests.sim.scenarios.support import ASK, PROMPT, Gate, each, pair, prefill
 
 VERSIONED = {"on_reset": "weight_version"}

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import pytest
 
-from tests.sim.engine import host
-from tests.sim.engine.core import Setup
-from tests.sim.engine.memory import WrongKV
-from tests.sim.engine.schedulers import CHOICES
-from tests.sim.model import Ask, Model, tokens
+from testkit.sim.engine import host
+from testkit.sim.engine.core import Setup
+from testkit.sim.engine.memory import WrongKV
+from testkit.sim.engine.schedulers import CHOICES
+from testkit.sim.model import Ask, Model, tokens
+from testkit.sim.search.schedule import resumes_too_early
 from tests.sim.scenarios.support import ASK, PROMPT, each
-from tests.sim.search.schedule import resumes_too_early
 
 LOADED = replace(ASK, params={"peer": "loads"})
 BROKEN = replace(ASK, params={"peer": "breaks at once"})

@@ -9,10 +9,10 @@ from unittest.mock import MagicMock
 import pytest
 from vllm.v1.core.sched.interface import SchedulerInterface
 
-from tests.sim.engine import host, schedulers
-from tests.sim.engine.peer import HANDOFF
-from tests.sim.engine.refusals import failed_load_fails_request
-from tests.sim.model import Ask, Model, tokens
+from testkit.sim.engine import host, schedulers
+from testkit.sim.engine.peer import HANDOFF
+from testkit.sim.engine.refusals import failed_load_fails_request
+from testkit.sim.model import Ask, Model, tokens
 from tests.sim.scenarios.support import ASK, DECODE_SAVES, PROMPT, Gate, always, each, hit, total
 
 LOADS = {"enable_lookup": True}  # which a consumer does only for a hand-off, by default

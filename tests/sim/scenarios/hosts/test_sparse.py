@@ -6,8 +6,8 @@ sparse, and check that their blocks reach neither the prefix cache nor the pool.
 
 import pytest
 
-from tests.sim.engine import host
-from tests.sim.model import Ask, Model, tokens
+from testkit.sim.engine import host
+from testkit.sim.model import Ask, Model, tokens
 from tests.sim.scenarios.support import DECODE_SAVES, PROMPT, each, pair, prefill
 from vllm_kvpool.ascend_store.sparse.attention import SparseAttention
 from vllm_kvpool.ascend_store.sparse.requests import SparseRequests

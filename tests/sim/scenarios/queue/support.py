@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tests.sim.model import Model
+from testkit.sim.model import Model
 
 PRIVATE = {"kvpool_store": False}
 STEP_S = 0.25  # with which an answer of 50 tokens outlasts the timeouts

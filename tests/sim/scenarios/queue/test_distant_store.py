@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from tests.sim.model import SHAPES, Ask, Model, tokens
+from testkit.sim.model import SHAPES, Ask, Model, tokens
+from testkit.sim.store import Client
 from tests.sim.scenarios.support import each, keys_at, pair, prefill, total
-from tests.sim.store import Client
 
 LONG = Ask(tokens(0, 161))
 MODEL = Model(max_tokens=192)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tests.sim.model import PREFILL, Ask, tokens
+from testkit.sim.model import PREFILL, Ask, tokens
 from tests.sim.scenarios.queue.support import (
     STEP_S,
     count_calls,

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.sim.engine import host
-from tests.sim.engine.config import edit
-from tests.sim.model import Ask, Model, tokens
+from testkit.sim.engine import host
+from testkit.sim.engine.config import edit
+from testkit.sim.model import Ask, Model, tokens
+from testkit.sim.world import World
 from tests.sim.scenarios.queue.support import (
     PRIVATE,
     fill_pool,
@@ -21,7 +22,6 @@ from tests.sim.scenarios.support import (
     each,
     total,
 )
-from tests.sim.world import World
 
 
 @each("slots", [4, 40])
@@ -106,7 +106,7 @@ def test_a_warm_pool_disturbs_running_requests_no_more_than_a_cold_one(world, as
 
 @pytest.mark.skipif(host.MINOR < 35, reason="vLLM has this flag from 0.35")
 def test_the_operator_can_let_loads_start_while_the_slots_are_full(monkeypatch):
-    from tests.sim.engine import config
+    from testkit.sim.engine import config
 
     shrink = config._shrink
 

@@ -1,6 +1,7 @@
 """Lookups take turns, and a request that waits for its turn loses no hit."""
 
-from tests.sim.model import Ask, Model, tokens
+from testkit.sim.model import Ask, Model, tokens
+from testkit.sim.search.burst import count_hits
 from tests.sim.scenarios.queue.support import (
     PRIVATE,
     STEP_S,
@@ -18,7 +19,6 @@ from tests.sim.scenarios.support import (
     keys_at,
     total,
 )
-from tests.sim.search.burst import count_hits
 from vllm_kvpool.ascend_store.scheduler import lookup
 
 

@@ -1,6 +1,6 @@
 """A store that is slower than the engine's own prefill."""
 
-from tests.sim.model import Ask, Model, tokens
+from testkit.sim.model import Ask, Model, tokens
 from tests.sim.scenarios.queue.support import fill_pool
 from tests.sim.scenarios.support import each, pair, prefill, total
 

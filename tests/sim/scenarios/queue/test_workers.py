@@ -1,6 +1,6 @@
 """Requests are served when a worker does not do its part."""
 
-from tests.sim.model import Ask, tokens
+from testkit.sim.model import Ask, tokens
 from tests.sim.scenarios.queue.support import dropped_lookups
 from tests.sim.scenarios.support import (
     ASK,

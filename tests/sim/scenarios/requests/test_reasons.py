@@ -1,6 +1,6 @@
 """Each request is told why its hit ended, and counted once under that reason."""
 
-from tests.sim.model import PREFILL, Ask
+from testkit.sim.model import PREFILL, Ask
 from tests.sim.scenarios.support import ASK, PROMPT, always, each, keys_at, pair, total
 from vllm_kvpool.ascend_store.worker import presence
 

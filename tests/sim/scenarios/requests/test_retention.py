@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.sim import loop
-from tests.sim.model import PREFILL, Ask
+from testkit.sim import loop
+from testkit.sim.model import PREFILL, Ask
+from testkit.sim.store import Client
 from tests.sim.scenarios.support import ASK, PROMPT, Gate, each, total
-from tests.sim.store import Client
 from vllm_kvpool.backends import Outcome, split_expiry
 from vllm_kvpool.format.keys import salt_tag
 from vllm_kvpool.transfer.retention.erasure import mark_key

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from vllm.engine.arg_utils import EngineArgs
 
-from tests import models
+from testkit import models
 from vllm_kvpool import config
 from vllm_kvpool.ascend_store.engine import fingerprint, support, versions
 from vllm_kvpool.errors import ConfigError

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests import models
+from testkit import models
+from testkit.hosts.selected import each_release, vllm_source
 from tests.ut.ascend_store.engine.test_fingerprint import engine_config
-from tests.ut.support.hosts import each_release, vllm_source
 from vllm_kvpool import config
 from vllm_kvpool.ascend_store.engine import fingerprint
 from vllm_kvpool.ascend_store.engine.fingerprint import media

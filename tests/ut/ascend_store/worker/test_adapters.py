@@ -7,8 +7,8 @@ import pytest
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import WorkerLoRAManager
 
-from tests import models
-from tests.ut.support.hosts import vllm_source
+from testkit import models
+from testkit.hosts.selected import vllm_source
 from vllm_kvpool.ascend_store.messages import adapter_reference
 from vllm_kvpool.ascend_store.worker.lora import Adapters
 from vllm_kvpool.format.fingerprint import adapter_digest

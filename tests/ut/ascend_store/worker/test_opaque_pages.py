@@ -1,4 +1,4 @@
-"""The forms of cache that no tested family registers. tests/families has the real ones."""
+"""The forms of cache that no tested family registers. testkit/families has the real ones."""
 
 from dataclasses import replace
 from types import SimpleNamespace

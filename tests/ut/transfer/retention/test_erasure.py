@@ -5,10 +5,10 @@ from unittest import mock
 
 import pytest
 
-from tests.ut.support.commands import pool as pool_arguments
-from tests.ut.support.faulty import Faulty, Gate
-from tests.ut.support.store_tools import eventually
-from tests.ut.transfer.retention.support import Prompt, in_an_hour
+from testkit.commands import pool as pool_arguments
+from testkit.stores.faulty import Faulty, Gate
+from testkit.stores.retention import Prompt, in_an_hour
+from testkit.stores.tools import eventually
 from vllm_kvpool import backends
 from vllm_kvpool.backends import Backend, Context
 from vllm_kvpool.backends.file import FileBackend

@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 
-from tests.ut.support.faulty import Faulty
-from tests.ut.support.store_tools import eventually
-from tests.ut.transfer.retention.support import BLOCK_BYTES, HOUR_MS, Prompt, in_an_hour
+from testkit.stores.faulty import Faulty
+from testkit.stores.retention import BLOCK_BYTES, HOUR_MS, Prompt, in_an_hour
+from testkit.stores.tools import eventually
 from vllm_kvpool import config
 from vllm_kvpool.ascend_store import preflight
 from vllm_kvpool.backends import ConfigError, Context, split_expiry

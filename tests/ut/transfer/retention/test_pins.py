@@ -2,9 +2,9 @@ import time
 
 import pytest
 
-from tests.ut.support.faulty import Faulty
-from tests.ut.support.store_tools import ABSENT, FULL, OK, get, put
-from tests.ut.transfer.retention.support import BLOCK_BYTES, CAPACITY_BYTES, Prompt, in_an_hour
+from testkit.stores.faulty import Faulty
+from testkit.stores.retention import BLOCK_BYTES, CAPACITY_BYTES, Prompt, in_an_hour
+from testkit.stores.tools import ABSENT, FULL, OK, get, put
 from vllm_kvpool.backends.expiry import now_ms
 
 SHARE_BLOCKS = CAPACITY_BYTES // 4 // BLOCK_BYTES

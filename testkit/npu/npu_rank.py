@@ -1,0 +1,129 @@
+"""The real worker side on the mock NPU, with the test in the scheduler's place."""
+
+import itertools
+import time
+import uuid
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from msgspec.structs import asdict, replace
+
+from testkit.npu.npu_layouts import Model
+from vllm_kvpool import config
+from vllm_kvpool.ascend_store.engine import versions
+from vllm_kvpool.ascend_store.messages import Plan, Report
+from vllm_kvpool.ascend_store.scheduler.workers import Workers
+from vllm_kvpool.ascend_store.worker import worker
+from vllm_kvpool.transfer.jobs import GroupBlocks, LoadJob, SaveJob
+
+_ids = itertools.count()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+    return value
+
+
+class Rank:
+    """One worker, whose KV memory starts as noise of its own."""
+
+    def __init__(
+        self, npu, layout, options, *, heads=4, tp=1, rank=0, sleep_mode=False, ascend="0.35.0"
+    ):
+        self.npu, self.model = npu, Model(npu, max(1, heads // tp))
+        layout(self.model)
+        noise = torch.Generator().manual_seed(next(_ids))
+        for allocation in self.model.allocations:
+            npu.peek(allocation).view(torch.int64).random_(generator=noise)
+        engine = SimpleNamespace(
+            device_config=SimpleNamespace(device_type="npu"),
+            compilation_config=SimpleNamespace(static_forward_context=self.model.layers),
+            parallel_config=SimpleNamespace(
+                tensor_parallel_size=tp,
+                pipeline_parallel_size=1,
+                prefill_context_parallel_size=1,
+                decode_context_parallel_size=1,
+                world_size=tp,
+                data_parallel_index=0,
+            ),
+            model_config=SimpleNamespace(
+                served_model_name="model",
+                enable_sleep_mode=sleep_mode,
+                hf_text_config=SimpleNamespace(to_dict=lambda: {"num_key_value_heads": heads}),
+                get_total_num_hidden_layers=lambda: 61,
+                get_total_num_kv_heads=lambda: heads,
+            ),
+            additional_config={},
+            lora_config=None,
+            speculative_config=None,
+        )
+        self.block_sizes, groups = {}, []
+        for number, specs in sorted(self.model.groups.items()):
+            size = self.block_sizes[number] = next(iter(specs.values())).block_size
+            rules = SimpleNamespace(block_size=size, kv_cache_specs=specs)
+            groups.append(SimpleNamespace(kv_cache_spec=rules, layer_names=list(specs)))
+        cache = SimpleNamespace(num_blocks=self.model.num_blocks, kv_cache_groups=groups)
+        with (
+            mock.patch.object(versions, "worker_rank", lambda _: versions.Rank(rank, 0)),
+            mock.patch.object(versions, "ascend_version", lambda: ascend),
+            mock.patch.object(worker.fingerprint, "fingerprint_parts", lambda *_: {}),
+            mock.patch.object(worker.fingerprint, "older_parts", lambda *_: {}),
+        ):
+            self.worker = worker.Worker(engine, cache, config.parse(options))
+            self.worker.register(self.model.caches)
+        (hello,) = self.worker.report().hellos
+        self.bands = hello.bands
+        self.engine = Workers(1, hello_timeout_s=60)  # one rank's hello gives the fingerprint
+        self.engine.on_report(Report(hellos=[replace(hello, rank=0)]))
+        self._address = f"ipc://@kvpool-test-{uuid.uuid4().hex}"
+
+    def memory(self):
+        return torch.cat([self.npu.peek(allocation) for allocation in self.model.allocations])
+
+    def job(self, blocks, tokens=None, prompt="a"):
+        """`blocks` are the first group's ids, or each group's. They are whole unless `tokens`."""
+        blocks = blocks if isinstance(blocks, dict) else {0: blocks}
+        groups = [
+            GroupBlocks(
+                group, range(len(ids)), ids, [f"{prompt}{i}".encode() for i in range(len(ids))]
+            )
+            for group, ids in blocks.items()
+        ]
+        end = tokens or max(len(ids) * self.block_sizes[group] for group, ids in blocks.items())
+        return SaveJob(next(_ids), groups, end, time.time_ns())
+
+    def start(self, *, saves=(), loads=()):
+        loads = [LoadJob(**asdict(job), request_id=str(job.id)) for job in loads]
+        plan = Plan(self._address, self.engine.fingerprint, loads, list(saves))
+        plan.older_fingerprints = self.engine.older_fingerprints
+        self.worker.begin_step(plan)
+        self.worker.start_loads()
+        self.worker.start_saves()
+
+    def results(self):
+        self.worker.collect()
+        report = self.worker.report()
+        return report.results if report else []
+
+    def finish(self):
+        (result,) = wait_until(self.results)
+        return result
+
+    def save(self, *args, **kwargs):
+        self.start(saves=[self.job(*args, **kwargs)])
+        return self.finish()
+
+    def load(self, *args, **kwargs):
+        self.start(loads=[self.job(*args, **kwargs)])
+        return self.finish()
+
+    def block(self, block, group=0):
+        return torch.cat([tensor[block].flatten() for tensor, _ in self.model.tensors(group)])
+
+    def fill(self, block, value):
+        for tensor, _ in self.model.tensors(0):
+            tensor[block] = value

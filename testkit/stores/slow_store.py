@@ -1,0 +1,54 @@
+"""A backend plugin: a real folder that is as slow as the file `speed.json` beside it says."""
+
+import json
+import shutil
+import threading
+import time
+from pathlib import Path
+
+from vllm_kvpool.backends.file import FileBackend
+
+
+class SlowBackend(FileBackend):
+    _link = threading.Lock()  # all reads share one link
+
+    def _speed(self):
+        return json.loads(Path(__file__).with_name("speed.json").read_text())
+
+    def exists(self, keys):
+        time.sleep(len(keys) * self._speed().get("exists_s_per_key", 0))
+        return super().exists(keys)
+
+    def get(self, keys, into):
+        while (speed := self._speed()).get("reads_hang") or speed.get("hung_key") in keys:
+            Path(__file__).with_name("hanging").touch()
+            time.sleep(0.01)
+        with self._link:
+            speed = self._speed()
+            time.sleep(len(keys) * speed.get("get_s_per_key", 0))
+            time.sleep(sum(map(len, into)) * speed.get("get_s_per_byte", 0))
+        return super().get(keys, into)
+
+
+class SlowPool:
+    """For `Rig.engine`. It installs this module into `folder`, where the engine finds it."""
+
+    def __init__(self, folder):
+        self._site = folder / "site"
+        info = self._site / "slow_store-1.dist-info"
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: slow-store\nVersion: 1\n")
+        point = "slow = slow_store:SlowBackend"
+        (info / "entry_points.txt").write_text(f"[vllm_kvpool.backends]\n{point}\n")
+        shutil.copy(__file__, self._site)
+        self.folder = folder / "objects"
+        self.options = {"backend": "slow", "fs_storage_path": str(self.folder)}
+        self.env = {"PYTHONPATH": f"{self._site}:{Path(__file__).parents[2]}"}
+        self.set_speed()
+
+    def set_speed(self, **speed):
+        (self._site / "next.json").write_text(json.dumps(speed))
+        (self._site / "next.json").rename(self._site / "speed.json")
+
+    def a_read_hangs(self):
+        return (self._site / "hanging").exists()

@@ -1,0 +1,91 @@
+import os
+import random
+import re
+import time
+from unittest import mock
+
+import pytest
+
+from testkit.servers import MooncakeMaster
+from testkit.stores.retention import BLOCK_BYTES, HOUR_MS, Pool, Prompt, Rank, in_an_hour
+from testkit.stores.tools import FULL, OK, eventually, get, put
+from tests.backends.mooncake.test_mooncake import connect
+from vllm_kvpool.backends import Context, expiring_key
+from vllm_kvpool.backends.expiry import now_ms
+from vllm_kvpool.backends.mooncake import MooncakeBackend, retention
+
+pytestmark = pytest.mark.slow
+COMMANDS = Pool({"backend": ["mooncake"]})
+
+
+@pytest.fixture(scope="module")
+def mooncake(tmp_path_factory):
+    """A master, and the environment of a connected backend that lends it 16 MB."""
+    with MooncakeMaster(tmp_path_factory.mktemp("mooncake")) as master:
+        with mock.patch.dict(os.environ, master.env(global_segment_size="16MB")):
+            backend = MooncakeBackend(Context())
+            backend.connect()
+            yield master, backend
+        backend.close()
+
+
+@pytest.fixture(scope="module")
+def rank(mooncake):
+    _, backend = mooncake
+    backend.connect = lambda: None
+    rank = Rank(backend)
+    yield rank
+    rank.transfers.close()
+
+
+def test_the_pattern_matches_exactly_the_keys_that_have_expired():
+    draw = random.Random(0)
+    for as_of_ms in (now_ms(), 10**12, 1_909_090_909_099):
+        pattern = re.compile(retention.expired_pattern(as_of_ms))
+        for digits in range(12):
+            for step in (-1, 0, 1):
+                expires_ms = as_of_ms + step * draw.randint(1, 10**digits)
+                assert bool(pattern.search(expiring_key("a", expires_ms))) == (step <= 0)
+
+
+def test_an_object_hits_until_it_expires_and_then_leaves_no_key(mooncake, rank):
+    master, backend = mooncake
+    assert rank.save(Prompt(1, expires_ms=in_an_hour())).failure is None
+    rank.save(Prompt(2))
+    assert rank.hits(Prompt(1))
+    assert not rank.save(Prompt(1)).moved_block_ids
+    (report,) = COMMANDS.kvpool("stats")
+    assert (report["expiring_bytes"], report["pinned_bytes"]) == (4 * BLOCK_BYTES, None)
+    assert backend.remove_expired(now_ms() + 2 * HOUR_MS) == 8
+    assert not rank.hits(Prompt(1)) and rank.hits(Prompt(2))
+    assert len(master.keys()) == len([retention.IN_USE_KEY]) + 8
+
+
+def test_clear_removes_one_salt_and_tells_the_engines(mooncake, rank):
+    master, _ = mooncake
+    hers = [Prompt(3, salt="a", expires_ms=in_an_hour()), Prompt(3, salt="a", namespace="other")]
+    for prompt in (*hers, Prompt(3, salt="b")):
+        assert rank.save(prompt).failure is None
+    (report,) = COMMANDS.kvpool("clear", "--yes", "--salt", "a")
+    assert report["removed"] == 16
+    assert rank.save(hers[0]).failure == "erased"
+    assert f":{hers[0].retention.salt_tag}-f:" not in " ".join(master.keys())
+    assert rank.hits(Prompt(3, salt="b"))
+
+
+def test_a_pin_outlasts_its_lease_and_a_flood_and_keeps_to_its_share(tmp_path, monkeypatch):
+    monkeypatch.setattr(retention, "RENEW_EVERY_S", 0.02)
+    size = 1 << 20
+    with MooncakeMaster(tmp_path, default_kv_lease_ttl=200) as master:
+        backend = connect(master, global_segment_size="16MB")
+        keys = ["pinned-0", "pinned-1", "pinned-2", "refused-0", "refused-1"]
+        assert put(backend, keys, size) == [OK] * 5
+        assert backend.pin(keys[:3], [size] * 3, in_an_hour()) == [OK] * 3
+        assert backend.pin(keys[2:], [size] * 3, in_an_hour()) == [OK, FULL, FULL]
+        value = memoryview(bytearray(size))
+        for number in range(160):
+            key = f"flood-{number}"
+            eventually(lambda key=key: backend.put([key], [value], [time.time_ns()]) == [OK])
+        assert get(backend, keys[:3], size) == [OK] * 3
+        assert OK not in backend.exists(keys[3:])
+        backend.close()

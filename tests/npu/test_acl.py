@@ -1,0 +1,139 @@
+"""The `_acl` module's own limits, and the strictness of the mock that the NPU tests rely on."""
+
+import ctypes
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_size_t, c_void_p
+
+import pytest
+
+from testkit.npu.mock_npu import INDEX, library, mock_npu
+from vllm_kvpool import _acl
+from vllm_kvpool.errors import ConfigError
+from vllm_kvpool.memory.npu import NpuDevice
+
+pytestmark = pytest.mark.slow  # the mock NPU is compiled
+
+
+@pytest.fixture
+def npu():
+    with mock_npu() as device:
+        yield device
+
+
+@pytest.fixture
+def stream(npu):
+    return _acl.Stream(_acl.Runtime(_acl.LIBRARIES, INDEX), 60_000)
+
+
+def pinned(size):
+    return NpuDevice(INDEX, 60).allocate(size)
+
+
+def test_a_host_without_cann_is_told_what_to_do(monkeypatch):
+    monkeypatch.setattr(_acl, "LIBRARIES", ["libacl_absent.so", "libm.so.6"])
+    with pytest.raises(ConfigError, match=r"libacl_absent.so.*aclrtSetDevice.*set_env.sh"):
+        NpuDevice(0, 1)
+
+
+def test_the_first_library_with_acl_is_used_and_no_device_is_touched(npu):
+    calls = npu.count("aclrtSetDevice")
+    runtime = _acl.Runtime(["libacl_absent.so", "libm.so.6", library(old_cann=False)], INDEX)
+    assert (runtime.name, runtime.batches) == (library(old_cann=False), True)
+    assert not _acl.Runtime([library(old_cann=True)], INDEX).batches
+    assert npu.count("aclrtSetDevice") == calls
+
+
+@pytest.mark.parametrize(("count", "calls"), [(4096, 1), (4097, 2), (9000, 3)])
+def test_a_long_batch_is_split_at_the_limit(npu, stream, count, calls):
+    device, host = npu.tensor(128 * count), pinned(64 * count)
+    npu.peek(device).random_()
+    runs = _acl.Runs([(device.data_ptr() + 128 * i, 64, 64) for i in range(count)], 2)
+    stream.to_host(runs, [1], [host])
+    assert list(host) == npu.peek(device).view(-1, 64)[1::2].flatten().tolist()
+    assert npu.count("aclrtMemcpyBatchAsync") == calls
+
+
+def test_only_unaligned_runs_stay_off_the_stream_and_their_failure_is_raised(npu, stream):
+    device, host = npu.tensor(512), pinned(72)
+    npu.peek(device).random_()
+    runs = _acl.Runs([(device.data_ptr(), 128, 68), (device.data_ptr() + 256, 128, 4)], 2)
+    stream.to_host(runs, [1], [host])
+    assert list(host) == npu.peek(device)[128:196].tolist() + npu.peek(device)[384:388].tolist()
+    assert (npu.count("aclrtMemcpyBatchAsync"), npu.count("aclrtMemcpy")) == (1, 1)
+    npu.fail("aclrtMemcpy")
+    with pytest.raises(RuntimeError, match="aclrtMemcpy failed"):
+        stream.to_host(runs, [1], [host])
+
+
+def test_neighbouring_runs_are_merged_only_if_they_are_neighbours_in_every_block(npu, stream):
+    device, host = npu.tensor(64), pinned(12)
+    npu.peek(device).numpy()[:] = range(64)
+    at = device.data_ptr()
+    stream.to_host(_acl.Runs([(at, 16, 4), (at + 4, 16, 4), (at + 8, 32, 4)], 2), [1], [host])
+    assert list(host) == [*range(16, 24), *range(40, 44)]
+    assert npu.count("copies") == 2
+
+
+@pytest.mark.parametrize(
+    ("blocks", "sizes", "message"),
+    [
+        ([0, 2], [8, 8], "block 2 is not among the 2"),
+        ([0, 1], [8, 7], "a buffer has 7 bytes"),
+        ([0, 1], [8], "each block needs one buffer"),
+    ],
+)
+def test_bad_bounds_are_refused_before_any_copy(npu, stream, blocks, sizes, message):
+    runs = _acl.Runs([(npu.tensor(16).data_ptr(), 8, 8)], 2)
+    with pytest.raises(ValueError, match=message):
+        stream.to_device(runs, blocks, [pinned(size) for size in sizes])
+    assert npu.count("aclrtMemcpyBatchAsync") == 0
+
+
+def test_a_stream_selects_the_device_on_its_own_thread(npu, stream):
+    runs, host = _acl.Runs([(npu.tensor(8).data_ptr(), 8, 8)], 1), pinned(8)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(stream.to_host, runs, [0], [host]).result()
+    assert host == bytes(8)
+
+
+def test_the_mock_refuses_a_thread_with_no_device(npu):
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(npu.acl.aclrtCreateStream, byref(c_void_p())).result() == 107002
+
+
+def test_the_mock_refuses_unpinned_memory_and_copies_past_an_allocation(npu, stream):
+    at = npu.tensor(8).data_ptr()
+    for address, host in ((at, memoryview(bytearray(8))), (at + 1, pinned(8))):
+        with pytest.raises(RuntimeError, match="107000"):
+            stream.to_host(_acl.Runs([(address, 8, 8)], 1), [0], [host])
+
+
+@pytest.mark.parametrize(("count", "error"), [(4096, 0), (4097, 107000), (0, 107000)])
+def test_the_mock_limits_a_batch_and_copies_only_when_waited_for(npu, count, error):
+    handle, host, device = c_void_p(), pinned(1), npu.tensor(1)
+    npu.acl.aclrtCreateStream(byref(handle))
+    to, source = ctypes.addressof(host.obj), device.data_ptr()
+    arrays = [(c_size_t * count)(*[value] * count) for value in (to, 1, source, 1)]
+    device_to_host = (ctypes.c_uint32 * 8)(0, 0, INDEX, 1)
+    first, failed = c_size_t(0), c_size_t()
+    rest = c_size_t(count), device_to_host, byref(first), c_size_t(1), byref(failed), handle
+    assert npu.acl.aclrtMemcpyBatchAsync(*arrays, *rest) == error
+    assert host[0] != 0
+    assert npu.acl.aclrtSynchronizeStreamWithTimeout(handle, -1) == 0
+    assert (host[0] == 0) is (error == 0)
+
+
+def test_the_host_cannot_touch_the_mocks_device_memory():
+    script = (
+        "import ctypes as c, resource, sys; resource.setrlimit(resource.RLIMIT_CORE, (0, 0));"
+        "acl = c.CDLL(sys.argv[1]); acl.mockMalloc.restype = c.c_void_p;"
+        "at = acl.mockMalloc(c.c_size_t(8), 0, c.byref(c.c_void_p()));"
+        "print('allocated', flush=True); c.string_at(at, 1)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, library(old_cann=False)], capture_output=True
+    )
+    assert (done.stdout, done.returncode) == (b"allocated\n", -signal.SIGSEGV)

@@ -1,3 +1,0 @@
-"""vLLM's real `EngineCore` with no device. Import this package before any part of vLLM."""
-
-from tests.sim.engine import host  # noqa: F401  # it picks the platform before vLLM does
