@@ -21,8 +21,8 @@ from testkit.answers import difference
 from testkit.servers import Arena, MooncakeMaster
 from testkit.stores.slow_store import SlowPool
 from vllm_kvpool.cli.demo import MODEL
-from vllm_kvpool.cli.demo.client import Completion
-from vllm_kvpool.cli.demo.servers import Engine, Server, connector, free_port
+from vllm_kvpool.cli.engines.client import Completion
+from vllm_kvpool.cli.engines.servers import Engine, Server, SmallEngine, connector, free_port
 
 CHECKOUT = str(engines.CHECKOUT)
 LMCACHE = engines.CHECKOUT / ".venv" / "lmcache"
@@ -158,7 +158,7 @@ class Fleet(ExitStack):
         if forked and not (side.one_thread or self.smoke):
             env["BENCH_THREADS"] = str(len(os.sched_getaffinity(0)))
         flags = ("--worker-cls=benchmarks.worker.Worker", *side.flags)
-        kind = engines.Engine if forked else Engine
+        kind = engines.Engine if forked else SmallEngine
         return kind(self.model, *flags, log=self.log(side.label), kv=kv, env=env)
 
     def _connect(self, side: Side) -> tuple[dict[str, Any] | None, dict[str, str]]:

@@ -16,7 +16,7 @@ from unittest import mock
 
 import psutil
 
-from vllm_kvpool.cli.demo import servers
+from vllm_kvpool.cli.engines import servers
 
 CHECKOUT = Path(__file__).parents[1]
 # One unbound thread each: the models are tiny, and several engines share few cores.
@@ -40,7 +40,7 @@ class Forked:
         return self._child.exitcode
 
 
-class Engine(servers.Engine):
+class Engine(servers.SmallEngine):
     clean_up_s = 0 if servers.on_cpu() else 2  # forked engines use the tests' resource tracker
 
     def _launch(self, argv, env):

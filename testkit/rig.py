@@ -14,7 +14,7 @@ import pytest
 from testkit import models
 from testkit.engines import Engine
 from testkit.servers import Arena, MooncakeMaster
-from vllm_kvpool.cli.demo.servers import connector, on_cpu
+from vllm_kvpool.cli.engines.servers import connector, on_cpu
 
 # A CPU engine computes in float32 and an NPU in 16 bits. Wrong KV moves a logprob by far more.
 TOLERANCE = 1e-3 if on_cpu() else 0.05

@@ -33,7 +33,7 @@ from benchmarks.fleet import in_turn
 from benchmarks.report import Invalid, Table
 from testkit import models
 from vllm_kvpool.ascend_store.engine import versions
-from vllm_kvpool.cli.demo.servers import connector
+from vllm_kvpool.cli.engines.servers import connector
 
 PROMPT_TOKENS, RUNNING, GROWTH = 128 << 10, 256, 10
 ROUNDS = 7

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from benchmarks.fleet import PLAIN, Fleet, Side, counting, expecting, verify
 from benchmarks.report import Table
-from vllm_kvpool.cli.demo.servers import Router
+from vllm_kvpool.cli.engines.servers import Router
 
 ROUNDS = 3
 OUTPUT_TOKENS = 2

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from benchmarks.fleet import PLAIN, Fleet, Side, in_turn, verify
 from benchmarks.report import Invalid, Table
-from vllm_kvpool.cli.demo.client import Completion
-from vllm_kvpool.cli.demo.servers import Engine
+from vllm_kvpool.cli.engines.client import Completion
+from vllm_kvpool.cli.engines.servers import Engine
 
 ROUNDS, MOONCAKE_ROUNDS, STOCK_ROUNDS, FIXED_ROUNDS, MISS_ROUNDS = 96, 24, 24, 80, 16
 OUTPUT_TOKENS = 1  # whose logprob depends on all of the KV

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from benchmarks.fleet import Fleet, Side, expecting, verify
 from benchmarks.report import Table
 from benchmarks.serving.side_by_side import SideBySide
-from vllm_kvpool.cli.demo.client import Completion
-from vllm_kvpool.cli.demo.servers import Engine
+from vllm_kvpool.cli.engines.client import Completion
+from vllm_kvpool.cli.engines.servers import Engine
 
 BLOCK = 128
 

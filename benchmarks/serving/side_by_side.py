@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.fleet import Fleet, Side
 from benchmarks.report import cpu_seconds
-from vllm_kvpool.cli.demo.servers import Engine
+from vllm_kvpool.cli.engines.servers import Engine
 
 _T = TypeVar("_T")
 

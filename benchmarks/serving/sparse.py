@@ -19,7 +19,7 @@ from typing import Any
 
 from benchmarks.report import Invalid, Table
 from testkit import engines
-from vllm_kvpool.cli.demo.servers import Engine
+from vllm_kvpool.cli.engines.servers import Engine, SmallEngine
 
 LICENCES = Path("/usr/share/common-licenses")
 FILLERS = (("GPL-3", "Apache-2.0"), ("MPL-1.1", "GFDL-1.3"))  # each pair makes one text of a size
@@ -134,7 +134,7 @@ def start(side: str, model: str, pool: Path, logs: Path, forked: bool) -> Engine
         "kv_role": "kv_both",
         "kv_connector_extra_config": extra,
     }
-    return (engines.Engine if forked else Engine)(
+    return (engines.Engine if forked else SmallEngine)(
         model,
         f"--num-gpu-blocks-override={(BATCH + 1) * 8192 // BLOCK}",
         f"--worker-extension-cls={__name__}.Stopwatch",

@@ -17,8 +17,8 @@ from benchmarks.serving import workloads
 from benchmarks.serving.side_by_side import SideBySide
 from benchmarks.serving.workloads import Wave
 from vllm_kvpool.cli.bench import trace as traces
-from vllm_kvpool.cli.demo.client import Completion
-from vllm_kvpool.cli.demo.servers import Engine
+from vllm_kvpool.cli.engines.client import Completion
+from vllm_kvpool.cli.engines.servers import Engine
 
 CONVERSATIONS, TURNS, RUNS = 4, 8, 3
 TRACE_REQUESTS, TRACE_WAVE = 28, 4

@@ -14,7 +14,7 @@ import pytest
 from testkit.rig import eventually, prompt, together
 from testkit.servers import MooncakePeer, has_ended
 from testkit.stores.slow_store import SlowPool
-from vllm_kvpool.cli.demo.client import EngineError
+from vllm_kvpool.cli.engines.client import EngineError
 
 SHORT_TIMEOUTS = {"ASCEND_CONNECT_TIMEOUT": "2000", "ASCEND_TRANSFER_TIMEOUT": "3000"}
 UP, NO_SAVES, DOWN = 0, 2, 3

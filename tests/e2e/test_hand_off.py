@@ -9,7 +9,7 @@ import pytest
 from testkit.engines import CHECKOUT
 from testkit.models import model, spell
 from testkit.rig import assert_same, eventually, prompt, together
-from vllm_kvpool.cli.demo.servers import Router, Server, free_port
+from vllm_kvpool.cli.engines.servers import Router, Server, free_port
 
 PROXY = CHECKOUT / ".venv/examples/load_balance_proxy_server_example.py"
 FOR_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}

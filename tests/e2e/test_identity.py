@@ -13,7 +13,7 @@ import pytest
 from testkit import models
 from testkit.engines import CHECKOUT, launch
 from testkit.rig import assert_same, eventually, prompt
-from vllm_kvpool.cli.demo.servers import ENV, connector, on_cpu
+from vllm_kvpool.cli.engines.servers import ENV, connector, on_cpu
 
 ROPE = {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 10000.0}}
 

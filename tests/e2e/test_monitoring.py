@@ -4,7 +4,7 @@ import msgspec
 import zmq
 
 from testkit.rig import eventually, prompt
-from vllm_kvpool.cli.demo.servers import free_port
+from vllm_kvpool.cli.engines.servers import free_port
 from vllm_kvpool.metrics import METRICS
 
 

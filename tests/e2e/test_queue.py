@@ -17,7 +17,7 @@ from testkit import models
 from testkit.engines import launch
 from testkit.rig import assert_same, eventually, prompt, together
 from testkit.stores.slow_store import SlowPool
-from vllm_kvpool.cli.demo.servers import ENV, connector
+from vllm_kvpool.cli.engines.servers import ENV, connector
 
 TIMEOUT_S = 3
 TIMEOUTS = dict.fromkeys(("ASCEND_CONNECT_TIMEOUT", "ASCEND_TRANSFER_TIMEOUT"), f"{TIMEOUT_S}000")

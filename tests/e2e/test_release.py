@@ -19,7 +19,7 @@ from tests.release import recorded
 from tests.release.facts import json_fields
 from tests.release.package import released_package
 from vllm_kvpool.cli import demo
-from vllm_kvpool.cli.demo.servers import connector, on_cpu
+from vllm_kvpool.cli.engines.servers import connector, on_cpu
 from vllm_kvpool.cli.main import main
 from vllm_kvpool.format.fingerprint import checkpoint_digest, weight_files
 

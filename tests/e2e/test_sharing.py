@@ -16,8 +16,8 @@ from testkit.rig import TOLERANCE, assert_same, eventually, prompt, together
 from testkit.s3 import ACCESS_KEY, SECRET_KEY, Bucket, Minio, Proxy
 from testkit.servers import YuanrongWorker
 from vllm_kvpool.backends import FolderHistory
-from vllm_kvpool.cli.demo.client import EngineError
-from vllm_kvpool.cli.demo.servers import ENV, connector, on_cpu
+from vllm_kvpool.cli.engines.client import EngineError
+from vllm_kvpool.cli.engines.servers import ENV, connector, on_cpu
 from vllm_kvpool.eviction.visits import Visit
 
 

@@ -23,7 +23,7 @@ from testkit import models
 from testkit.answers import difference
 from testkit.engines import CHECKOUT, Engine
 from testkit.servers import MooncakeMaster, MooncakePeer
-from vllm_kvpool.cli.demo.servers import connector
+from vllm_kvpool.cli.engines.servers import connector
 
 LOGS = CHECKOUT / "build" / "chaos"
 CLIENTS = 6

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from testkit import models
 from testkit.rig import SMALL_CACHE, FilePool, PoolEngine, prompt
-from vllm_kvpool.cli.demo.servers import connector
+from vllm_kvpool.cli.engines.servers import connector
 
 SIZE_BYTES = 512 << 20
 POOL = FilePool(Path("/dev/shm/kvpool"))

@@ -13,7 +13,7 @@ from testkit.engines import CHECKOUT
 from testkit.rig import PoolEngine, Rig, prompt
 from tests.e2e.deepseek_v4 import NATIVE_VARIABLE
 from tests.e2e.test_hand_off import hint_from
-from vllm_kvpool.cli.demo.servers import on_cpu
+from vllm_kvpool.cli.engines.servers import on_cpu
 
 pytestmark = pytest.mark.skipif(not on_cpu(), reason="it replaces parts of the CPU engine")
 

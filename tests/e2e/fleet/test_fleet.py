@@ -9,8 +9,8 @@ from testkit import models
 from testkit.commands import kvpool
 from testkit.engines import CHECKOUT
 from testkit.rig import assert_same, prompt
-from vllm_kvpool.cli.demo.client import EngineError
-from vllm_kvpool.cli.demo.servers import Router
+from vllm_kvpool.cli.engines.client import EngineError
+from vllm_kvpool.cli.engines.servers import Router
 from vllm_kvpool.transfer.identity.evidence import SLACK_S
 
 TRAINED = (

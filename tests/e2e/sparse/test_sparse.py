@@ -14,7 +14,7 @@ from testkit import models
 from testkit.engines import CHECKOUT, launch
 from testkit.rig import TOLERANCE, assert_same, eventually, prompt
 from tests.e2e.sparse import reference
-from vllm_kvpool.cli.demo.servers import ENV
+from vllm_kvpool.cli.engines.servers import ENV
 
 SUPPORT = {"PYTHONPATH": f"{CHECKOUT}/tests/e2e/support:{CHECKOUT}"}
 HALF = {"keep_ratio": 0.5}

@@ -7,7 +7,7 @@ from pathlib import Path
 from vllm import LLM, SamplingParams
 from vllm.config import KVTransferConfig
 
-from vllm_kvpool.cli.demo.servers import on_cpu
+from vllm_kvpool.cli.engines.servers import on_cpu
 
 
 def open_llm(model, config, **options):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from testkit.engines import CHECKOUT, entering, launch
 from testkit.rig import SMALL_CACHE, eventually
-from vllm_kvpool.cli.demo import servers
+from vllm_kvpool.cli.engines import servers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = re.compile(r"^```sh\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.MULTILINE | re.DOTALL)

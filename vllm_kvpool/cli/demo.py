@@ -16,8 +16,8 @@ from typing import Any
 from tqdm import tqdm
 
 from vllm_kvpool.cli._output import table
-from vllm_kvpool.cli.demo.client import Client, Completion, EngineError
-from vllm_kvpool.cli.demo.servers import Engine, Router, connector
+from vllm_kvpool.cli.engines.client import Client, Completion, EngineError
+from vllm_kvpool.cli.engines.servers import Engine, Router, SmallEngine, connector
 from vllm_kvpool.errors import ConfigError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
 def _engine(model: str, role: str, folder: Path, log: str) -> Engine:
     pool = str(folder / "pool")
     kv = connector(role, backend="file", fs_storage_path=pool, discard_partial_chunks=False)
-    return Engine(model, log=folder / log, kv=kv)
+    return SmallEngine(model, log=folder / log, kv=kv)
 
 
 def _share(first: Engine, second: Engine) -> tuple[Completion, Completion, int]:

@@ -1,4 +1,4 @@
-"""Starts engines and routers on loopback. The demo, the tests and the benchmarks share this."""
+"""Starts engines and routers that answer on loopback."""
 
 import contextlib
 import importlib.metadata
@@ -14,12 +14,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from vllm_kvpool.cli.demo.client import Client, EngineError
+from vllm_kvpool.cli.engines.client import Client, EngineError
 from vllm_kvpool.errors import ConfigError
 
-START_TIMEOUT_S = 900
 STOP_TIMEOUT_S = 30
 
+# These four are the settings of a `SmallEngine`.
 ENV = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
 # With the engine's own prefix cache off, every cached token in a reply came from the pool.
 FLAGS = [
@@ -80,6 +80,7 @@ class Server(Client):
     """A process group that serves HTTP. It starts at once, so that several can start together."""
 
     health_path = "/health"
+    start_timeout_s = 900
     clean_up_s = 2
 
     def __init__(
@@ -97,7 +98,7 @@ class Server(Client):
 
     def wait(self, tick: Callable[[], object] = lambda: None) -> None:
         """Return once the server answers. Calls `tick` while it waits."""
-        deadline = time.monotonic() + START_TIMEOUT_S
+        deadline = time.monotonic() + self.start_timeout_s
         while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
                 self.get(self.health_path)
@@ -147,7 +148,7 @@ class Server(Client):
 
 
 class Engine(Server):
-    """`vllm serve`. Later `flags` override the defaults. Call `wait` before the first request."""
+    """`vllm serve` with these flags and no others. Call `wait` before the first request."""
 
     def __init__(
         self,
@@ -158,13 +159,27 @@ class Engine(Server):
         env: Mapping[str, str] | None = None,
     ) -> None:
         port = free_port()
-        cpu_flags, cpu_env = (CPU_FLAGS, CPU_ENV) if on_cpu() else ([], {})
         argv = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
-        argv += ["--host=127.0.0.1", f"--port={port}", *FLAGS, *cpu_flags, *flags]
+        argv += ["--host=127.0.0.1", f"--port={port}", *flags]
         if kv is not None:
             argv.append(f"--kv-transfer-config={json.dumps(kv)}")
-        url = f"http://127.0.0.1:{port}"
-        super().__init__(argv, url, str(model), log, {**ENV, **cpu_env, **(env or {})})
+        super().__init__(argv, f"http://127.0.0.1:{port}", str(model), log, env)
+
+
+class SmallEngine(Engine):
+    """One that starts quickly, and leaves room for others. `flags` and `env` override that."""
+
+    def __init__(
+        self,
+        model: str | Path,
+        *flags: str,
+        log: Path,
+        kv: Mapping[str, Any] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        cpu_flags, cpu_env = (CPU_FLAGS, CPU_ENV) if on_cpu() else ([], {})
+        env = {**ENV, **cpu_env, **(env or {})}
+        super().__init__(model, *FLAGS, *cpu_flags, *flags, log=log, kv=kv, env=env)
 
 
 class Router(Server):
