@@ -5,12 +5,14 @@ A cold `vllm serve` imports vLLM in each of its processes, which is nearly all o
 
 import contextlib
 import functools
+import importlib
 import multiprocessing
 import multiprocessing.forkserver
 import multiprocessing.util
 import os
 import re
 import subprocess
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -23,17 +25,40 @@ CHECKOUT = Path(__file__).parents[1]
 THREADS = {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
+class ForkServer:
+    """A process that imports the module `preloaded` under `env`, and then only forks."""
+
+    _starting = threading.Lock()
+
+    def __init__(self, preloaded, env):
+        self._preloaded = preloaded
+        self._server = multiprocessing.forkserver.ForkServer()
+        self._server.set_forkserver_preload([preloaded])
+        env = {"PYTHONPATH": str(CHECKOUT), **env, **THREADS}
+        env["TMPDIR"] = multiprocessing.util.get_temp_dir()  # vLLM leaves its sockets behind
+        with mock.patch.dict(os.environ, env):
+            self._server.ensure_running()
+
+    def fork(self, *arguments):
+        """A started `multiprocessing.Process` that calls `forking.run` with these arguments."""
+        context = multiprocessing.get_context("forkserver")
+        child = context.Process(target=_run, args=(self._preloaded, *arguments))
+        # multiprocessing knows of one server only, and a process can hold only one vLLM.
+        ours = {"connect_to_new_process": self._server.connect_to_new_process}
+        with self._starting, mock.patch.multiple(multiprocessing.forkserver, **ours):
+            child.start()
+        return child
+
+
 class Forked:
-    """`python -m ...` in a child of the fork server, with Popen's `pid` and `poll`.
+    """`python -m ...` in a child of a fork server, with Popen's `pid` and `poll`.
 
     It runs in the log's folder, and in the network of process `beside` if one is given.
     """
 
-    def __init__(self, argv, env, log, beside=None):
+    def __init__(self, argv, env, log, beside=None, server=None):
         log.write_bytes(b"")
-        arguments = (argv, {**env, **THREADS}, log, beside)
-        self._child = _fork_server().Process(target=_run, args=arguments)
-        self._child.start()
+        self._child = (server or _fork_server()).fork(argv, {**env, **THREADS}, log, beside)
         self.pid = self._child.pid
 
     def poll(self):
@@ -82,17 +107,12 @@ def entering(pid):
 
 @functools.cache
 def _fork_server():
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["testkit.preloaded"])
-    env = {**servers.ENV, **servers.CPU_ENV, **THREADS, "PYTHONPATH": str(CHECKOUT)}
-    env["TMPDIR"] = multiprocessing.util.get_temp_dir()  # vLLM leaves its sockets behind
-    with mock.patch.dict(os.environ, env):
-        multiprocessing.forkserver.ensure_running()
-    return context
+    return ForkServer("testkit.preloaded", {**servers.ENV, **servers.CPU_ENV})
 
 
-def _run(*arguments):
-    from testkit import preloaded
+def _run(preloaded, *arguments):
+    importlib.import_module(preloaded)  # again, since the server hides an ImportError
+    from testkit import forking
 
     del os.environ["PYTHONPATH"]
-    preloaded.run(*arguments)
+    forking.run(*arguments)
