@@ -1,7 +1,7 @@
 """Copies within an Ascend NPU, and between it and pinned host memory.
 
 Calls into ACL release the GIL. An ACL error raises RuntimeError with the call and its code. Bad
-bounds raise ValueError.
+bounds raise ValueError. Every call leaves its thread in the ACL context that it was in, or in none.
 """
 
 from collections.abc import Sequence
@@ -44,6 +44,7 @@ class Stream:
     """For one thread. Whether a call returns or raises, no copy is left that could still land.
 
     A block has one buffer. Host memory must be pinned, and moves in batches where CANN has them.
+    Copies run in an ACL context of this stream's own, so a failed one fails only its call.
     """
 
     def __init__(self, runtime: Runtime, timeout_ms: int) -> None: ...

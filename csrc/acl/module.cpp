@@ -106,7 +106,7 @@ NB_MODULE(_acl, m) {
       .def(
           "free",
           [](const Runtime& runtime, uintptr_t address) {
-            runtime.free_host(reinterpret_cast<void*>(address));
+            runtime.give_back(runtime.free_host, reinterpret_cast<void*>(address));
           },
           "address"_a, Unlocked())
       .def(
@@ -118,7 +118,7 @@ NB_MODULE(_acl, m) {
       .def(
           "unpin",
           [](const Runtime& runtime, uintptr_t address) {
-            if (runtime.unregister_host) runtime.unregister_host(reinterpret_cast<void*>(address));
+            runtime.give_back(runtime.unregister_host, reinterpret_cast<void*>(address));
           },
           "address"_a, Unlocked())
       .def(
@@ -130,7 +130,7 @@ NB_MODULE(_acl, m) {
       .def(
           "free_on_device",
           [](const Runtime& runtime, uintptr_t address) {
-            runtime.free_device(reinterpret_cast<void*>(address));
+            runtime.give_back(runtime.free_device, reinterpret_cast<void*>(address));
           },
           "address"_a, Unlocked());
   nb::class_<Runs>(m, "Runs")

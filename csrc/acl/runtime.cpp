@@ -25,6 +25,30 @@ bool bind(void* library, const char* name, Function& function) {
   return function != nullptr;
 }
 
+// Puts the thread back in the context that it is in now. torch_npu selects one once for each
+// thread, and then counts on it.
+class CallersContext {
+ public:
+  explicit CallersContext(const Runtime& runtime) : runtime_(runtime) {
+    runtime.get_context(&context_);  // It fails, or gives null, on a thread that has none.
+  }
+  CallersContext(const CallersContext&) = delete;
+  CallersContext& operator=(const CallersContext&) = delete;
+
+  ~CallersContext() {
+    if (context_) {
+      runtime_.set_context(context_);
+    } else if (runtime_.create_context(&context_, runtime_.device) == 0) {
+      // ACL refuses to make null current. A thread has no context only once its own is destroyed.
+      runtime_.destroy_context(context_);
+    }
+  }
+
+ private:
+  const Runtime& runtime_;
+  void* context_ = nullptr;
+};
+
 }  // namespace
 
 Runtime::Runtime(const std::vector<std::string>& libraries, int32_t index) : device(index) {
@@ -33,10 +57,15 @@ Runtime::Runtime(const std::vector<std::string>& libraries, int32_t index) : dev
     name = candidate;
     void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
     if (library && bind(library, "aclrtSetDevice", set_device) &&
+        bind(library, "aclrtCreateContext", create_context) &&
+        bind(library, "aclrtDestroyContext", destroy_context) &&
+        bind(library, "aclrtGetCurrentContext", get_context) &&
+        bind(library, "aclrtSetCurrentContext", set_context) &&
         bind(library, "aclrtMallocHost", malloc_host) &&
         bind(library, "aclrtFreeHost", free_host) && bind(library, "aclrtMalloc", malloc_device) &&
         bind(library, "aclrtFree", free_device) &&
         bind(library, "aclrtCreateStream", create_stream) &&
+        bind(library, "aclrtSetStreamFailureMode", set_failure_mode) &&
         bind(library, "aclrtDestroyStream", destroy_stream) &&
         bind(library, "aclrtSynchronizeStreamWithTimeout", synchronize) &&
         bind(library, "aclrtMemcpyAsync", copy_one) && bind(library, "aclrtMemcpy", copy_now)) {
@@ -53,6 +82,7 @@ Runtime::Runtime(const std::vector<std::string>& libraries, int32_t index) : dev
 }
 
 void* Runtime::allocate(size_t size) const {
+  const CallersContext restored(*this);
   void* memory = nullptr;
   check("aclrtSetDevice", set_device(device));
   check("aclrtMallocHost", malloc_host(&memory, size));
@@ -60,6 +90,7 @@ void* Runtime::allocate(size_t size) const {
 }
 
 void* Runtime::allocate_on_device(size_t size) const {
+  const CallersContext restored(*this);
   void* memory = nullptr;
   check("aclrtSetDevice", set_device(device));
   check("aclrtMalloc", malloc_device(&memory, size, MallocPolicy::kHugePagesFirst));
@@ -70,8 +101,16 @@ void Runtime::pin(void* memory, size_t size) const {
   if (!register_host || !unregister_host) {
     throw std::runtime_error("this CANN has no aclrtHostRegisterV2");
   }
+  const CallersContext restored(*this);
   check("aclrtSetDevice", set_device(device));
   check("aclrtHostRegisterV2", register_host(memory, size, kRegisterPinned));
+}
+
+void Runtime::give_back(Error (*release)(void*), void* memory) const {
+  if (!release) return;
+  const CallersContext restored(*this);
+  set_device(device);
+  release(memory);
 }
 
 void Copies::add(uintptr_t to_address, uintptr_t from_address, size_t size) {
@@ -93,13 +132,9 @@ Stream::Stream(std::shared_ptr<Runtime> runtime, int32_t timeout_ms)
 
 void Stream::run(Copies& copies, Kind kind) {
   if (copies.sizes.empty() && copies.unaligned.empty()) return;
-  if (!handle_) {
-    void* created = nullptr;
-    check("aclrtSetDevice", runtime_->set_device(runtime_->device));
-    check("aclrtCreateStream", runtime_->create_stream(&created));
-    handle_ = created;
-  }
+  const CallersContext restored(*runtime_);
   try {
+    enter();
     enqueue(copies, kind);
     check("aclrtSynchronizeStreamWithTimeout", runtime_->synchronize(handle_, timeout_ms_));
   } catch (...) {
@@ -110,6 +145,18 @@ void Stream::run(Copies& copies, Kind kind) {
   for (const auto& [to, from, size] : copies.unaligned) {
     check("aclrtMemcpy", runtime_->copy_now(to, size, from, size, kind));
   }
+}
+
+void Stream::enter() {
+  if (context_) return check("aclrtSetCurrentContext", runtime_->set_context(context_));
+  void *context = nullptr, *stream = nullptr;
+  check("aclrtCreateContext", runtime_->create_context(&context, runtime_->device));
+  context_ = context;  // It is now current as well.
+  check("aclrtCreateStream", runtime_->create_stream(&stream));
+  handle_ = stream;
+  // A stream that halts at a failed task can never seem to have finished.
+  const Error error = runtime_->set_failure_mode(handle_, kStopOnFailure);
+  if (error != kUnsupported) check("aclrtSetStreamFailureMode", error);
 }
 
 void Stream::enqueue(Copies& copies, Kind kind) {
@@ -144,12 +191,16 @@ void Stream::enqueue(Copies& copies, Kind kind) {
 
 // The caller is about to reuse the blocks and buffers, so queued copies are dropped where the
 // chip can do that, and otherwise waited for, however long they take. Destroying a stream also
-// waits for its tasks, should the first wait end early. The next copy gets a new stream.
+// waits for its tasks, should the first wait end early. A context that has failed stays so, and the
+// next copy gets a new one.
 void Stream::discard() {
-  if (runtime_->abort_stream) runtime_->abort_stream(handle_);
-  runtime_->synchronize(handle_, kForever);
-  runtime_->destroy_stream(handle_);
-  handle_ = nullptr;
+  if (handle_) {
+    if (runtime_->abort_stream) runtime_->abort_stream(handle_);
+    runtime_->synchronize(handle_, kForever);
+    runtime_->destroy_stream(handle_);
+  }
+  if (context_) runtime_->destroy_context(context_);
+  context_ = handle_ = nullptr;
 }
 
 }  // namespace kvpool::acl

@@ -2,6 +2,8 @@
 // rt_error_codes.h; it shares no declaration with csrc/, so that a slip there fails here.
 //
 // The host cannot touch device memory, and a copy happens only once its stream is waited for.
+// A stream belongs to a context. Where that stops on failure, one failed task fails all that
+// follows in it, on every stream. Memory belongs to the device, and outlives any context.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -17,8 +19,10 @@
 #include <vector>
 
 #define ACL_HOST_REG_PINNED 0x10000000UL
+#define ACL_STOP_ON_FAILURE 0x00000001U
 
 typedef int aclError;
+typedef void* aclrtContext;
 typedef void* aclrtStream;
 enum aclrtMemcpyKind {
   ACL_MEMCPY_HOST_TO_HOST,
@@ -46,6 +50,7 @@ namespace {
 
 constexpr aclError PARAM_INVALID = 107000, INVALID_DEVICEID = 107001, CONTEXT_NULL = 107002,
                    STREAM_CONTEXT = 107003, STREAM_SYNC_TIMEOUT = 507046;
+constexpr int NUM_DEVICES = 16;
 
 struct Memory {
   size_t size;
@@ -56,9 +61,16 @@ struct Memory {
 struct Task {
   char *to, *from;
   size_t size;
+  const char* direction;  // as mockSpoil names it
+  bool can_overrun;       // and stay within the allocation
+};
+struct Context {
+  int device;
+  bool stops_on_failure = false;
+  aclError failure = 0;
 };
 struct Stream {
-  int device;
+  Context* context;
   std::vector<Task> tasks;
 };
 struct Fault {
@@ -69,12 +81,22 @@ struct Fault {
 std::mutex mutex;
 std::condition_variable resumed;
 std::map<uintptr_t, Memory> memories;
+std::map<int, Context> default_contexts;  // by device
+std::set<Context*> created_contexts;
 std::set<Stream*> streams;
+std::map<std::string, std::string> spoiled;  // how, by which copies
 std::map<std::string, Fault> faults;
 std::map<std::string, long> counts;
 bool stalled = false;
 bool other_memory_is_the_devices = false;
-thread_local int current = -1;
+thread_local Context* current = nullptr;
+
+bool is_default(const Context* context) {
+  for (const auto& [device, each] : default_contexts) {
+    if (&each == context) return true;
+  }
+  return false;
+}
 
 char* reach(const void* pointer, size_t size, int device) {
   const auto address = reinterpret_cast<uintptr_t>(pointer);
@@ -97,16 +119,23 @@ aclError begin(const char* call) {
 }
 
 aclError owned(aclrtStream handle) {
-  if (current < 0) return CONTEXT_NULL;
+  if (!current) return CONTEXT_NULL;
   if (!streams.count(static_cast<Stream*>(handle))) return PARAM_INVALID;
-  return static_cast<Stream*>(handle)->device == current ? 0 : STREAM_CONTEXT;
+  return static_cast<Stream*>(handle)->context == current ? 0 : STREAM_CONTEXT;
+}
+
+aclError usable(aclrtStream handle) {
+  const aclError error = owned(handle);
+  return error ? error : current->failure;
 }
 
 // Real ACL takes unpinned memory too, but then copies synchronously. Here that is an error.
 bool plan(std::vector<Task>& tasks, void* dst, size_t room, const void* src, size_t size,
           bool to_device, bool from_device) {
-  tasks.push_back({reach(dst, size, to_device ? current : -1),
-                   reach(src, size, from_device ? current : -1), size});
+  const int to = to_device ? current->device : -1, from = from_device ? current->device : -1;
+  const char* direction = !to_device ? "to the host" : from_device ? "within" : "to the device";
+  tasks.push_back({reach(dst, size, to), reach(src, size, from), size, direction,
+                   reach(dst, size + 1, to) != nullptr});
   return size && size <= room && tasks.back().to && tasks.back().from;
 }
 
@@ -120,9 +149,20 @@ bool is_registered(const char* pointer) {
   return reach(pointer, 1, -1) && std::prev(found)->second.is_registered;
 }
 
+// A byte is made wrong by adding an odd number, so that a second wrong copy does not undo it.
+void copy(const Task& task) {
+  std::string how = spoiled[task.direction];
+  if (how.empty() && (is_registered(task.to) || is_registered(task.from))) {
+    how = spoiled["registered"];
+  }
+  if (how != "nothing") std::memcpy(task.to, task.from, task.size);
+  if (how == "wrong byte") task.to[task.size - 1] += 0x41;
+  if (how == "overrun" && task.can_overrun) task.to[task.size] += 0x41;
+}
+
 void run(Stream& stream) {
   for (const Task& task : stream.tasks) {
-    std::memcpy(task.to, task.from, task.size);
+    copy(task);
     ++counts["copies"];
     counts["bytes"] += task.size;
     if (is_registered(task.from)) counts["bytes from registered memory"] += task.size;
@@ -137,6 +177,14 @@ bool wait(std::unique_lock<std::mutex>& lock, Stream& stream, int32_t timeout) {
   ++counts["endless waits"];
   resumed.wait(lock, ready);
   return true;
+}
+
+// Waits for the stream's tasks first.
+void destroy(std::unique_lock<std::mutex>& lock, Stream* stream) {
+  wait(lock, *stream, -1);
+  run(*stream);
+  streams.erase(stream);
+  delete stream;
 }
 
 // Returns a device address, which faults when touched, and the same bytes in `window`.
@@ -158,18 +206,63 @@ void* map_device_memory(size_t size, int device, void** window) {
 
 extern "C" {
 
+// The default context is the model's, so it stops on failure: torch_npu asks for that.
 aclError aclrtSetDevice(int32_t deviceId) {
   LOCK;
   TRY(begin(__func__));
-  if (deviceId < 0 || deviceId >= 16) return INVALID_DEVICEID;
-  current = deviceId;
+  if (deviceId < 0 || deviceId >= NUM_DEVICES) return INVALID_DEVICEID;
+  current = &default_contexts.try_emplace(deviceId, Context{deviceId, true}).first->second;
+  return 0;
+}
+
+aclError aclrtCreateContext(aclrtContext* context, int32_t deviceId) {
+  LOCK;
+  TRY(begin(__func__));
+  if (deviceId < 0 || deviceId >= NUM_DEVICES) return INVALID_DEVICEID;
+  *context = current = *created_contexts.insert(new Context{deviceId}).first;
+  ++counts["contexts"];
+  return 0;
+}
+
+// Its streams go with it, and a thread that was in it is left in none.
+aclError aclrtDestroyContext(aclrtContext context) {
+  LOCK;
+  TRY(begin(__func__));
+  auto* ended = static_cast<Context*>(context);
+  if (!created_contexts.erase(ended)) return CONTEXT_NULL;
+  std::vector<Stream*> its_streams;
+  for (Stream* stream : streams) {
+    if (stream->context == ended) its_streams.push_back(stream);
+  }
+  for (Stream* stream : its_streams) destroy(lock, stream);
+  if (current == ended) current = nullptr;
+  delete ended;
+  --counts["contexts"];
+  return 0;
+}
+
+// Null is refused, so this is no way back to having no context.
+aclError aclrtSetCurrentContext(aclrtContext context) {
+  LOCK;
+  TRY(begin(__func__));
+  auto* chosen = static_cast<Context*>(context);
+  if (!created_contexts.count(chosen) && !is_default(chosen)) return PARAM_INVALID;
+  current = chosen;
+  return 0;
+}
+
+aclError aclrtGetCurrentContext(aclrtContext* context) {
+  LOCK;
+  TRY(begin(__func__));
+  if (!current) return CONTEXT_NULL;
+  *context = current;
   return 0;
 }
 
 aclError aclrtMallocHost(void** hostPtr, size_t size) {
   LOCK;
   TRY(begin(__func__));
-  if (current < 0) return CONTEXT_NULL;
+  if (!current) return CONTEXT_NULL;
   if (!size) return PARAM_INVALID;
   *hostPtr = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (size <= (16 << 20)) std::memset(*hostPtr, 0xEE, size);  // nothing promises zeros
@@ -193,10 +286,10 @@ aclError aclrtFreeHost(void* hostPtr) {
 aclError aclrtMalloc(void** devPtr, size_t size, aclrtMemMallocPolicy policy) {
   LOCK;
   TRY(begin(__func__));
-  if (current < 0) return CONTEXT_NULL;
+  if (!current) return CONTEXT_NULL;
   if (!size || policy == ACL_MEM_MALLOC_NORMAL_ONLY) return PARAM_INVALID;
   void* window;
-  *devPtr = static_cast<char*>(map_device_memory(size + 64, current, &window)) + 64;
+  *devPtr = static_cast<char*>(map_device_memory(size + 64, current->device, &window)) + 64;
   counts["device bytes"] += size;
   return 0;
 }
@@ -214,8 +307,18 @@ aclError aclrtFree(void* devPtr) {
 aclError aclrtCreateStream(aclrtStream* stream) {
   LOCK;
   TRY(begin(__func__));
-  if (current < 0) return CONTEXT_NULL;
+  if (!current) return CONTEXT_NULL;
   *stream = *streams.insert(new Stream{current, {}}).first;
+  return 0;
+}
+
+// Stopping on failure spreads to the stream's whole context, and cannot be undone.
+aclError aclrtSetStreamFailureMode(aclrtStream stream, uint64_t mode) {
+  LOCK;
+  TRY(begin(__func__));
+  TRY(owned(stream));
+  if (mode > ACL_STOP_ON_FAILURE) return PARAM_INVALID;
+  if (mode == ACL_STOP_ON_FAILURE) current->stops_on_failure = true;
   return 0;
 }
 
@@ -223,32 +326,30 @@ aclError aclrtDestroyStream(aclrtStream stream) {
   LOCK;
   TRY(begin(__func__));
   TRY(owned(stream));
-  auto* queue = static_cast<Stream*>(stream);
-  wait(lock, *queue, -1);
-  run(*queue);
-  streams.erase(queue);
-  delete queue;
+  destroy(lock, static_cast<Stream*>(stream));
   return 0;
 }
 
-// An injected error stands for a failed task: that one is lost, and the stream goes on.
+// An injected error stands for the failure of the stream's last task.
 aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t timeout) {
   LOCK;
   const aclError failure = begin(__func__);
-  TRY(owned(stream));
+  TRY(usable(stream));
   if (timeout == 0 || timeout < -1) return PARAM_INVALID;
   auto& queue = *static_cast<Stream*>(stream);
   if (!wait(lock, queue, timeout)) return STREAM_SYNC_TIMEOUT;
   if (failure && !queue.tasks.empty()) queue.tasks.pop_back();
   run(queue);
-  return failure;
+  if (failure && current->stops_on_failure) current->failure = failure;
+  return failure ? failure : current->failure;
 }
 
+// The driver makes this copy. It is no task, so its failure leaves the context as it was.
 aclError aclrtMemcpy(void* dst, size_t destMax, const void* src, size_t count,
                      aclrtMemcpyKind kind) {
   LOCK;
   TRY(begin(__func__));
-  if (current < 0) return CONTEXT_NULL;
+  if (!current) return CONTEXT_NULL;
   Stream now{current, {}};
   if (!plan(now.tasks, dst, destMax, src, count, kind != ACL_MEMCPY_DEVICE_TO_HOST,
             kind != ACL_MEMCPY_HOST_TO_DEVICE)) {
@@ -263,7 +364,7 @@ aclError aclrtMemcpyAsync(void* dst, size_t destMax, const void* src, size_t cou
                           aclrtMemcpyKind kind, aclrtStream stream) {
   LOCK;
   TRY(begin(__func__));
-  TRY(owned(stream));
+  TRY(usable(stream));
   std::vector<Task> tasks;
   if (kind < ACL_MEMCPY_HOST_TO_DEVICE || kind > ACL_MEMCPY_DEVICE_TO_DEVICE) return PARAM_INVALID;
   if (!aligned(dst, src)) return PARAM_INVALID;
@@ -279,7 +380,7 @@ aclError aclrtMemcpyAsync(void* dst, size_t destMax, const void* src, size_t cou
 aclError aclrtHostRegisterV2(void* ptr, uint64_t size, uint32_t flag) {
   LOCK;
   TRY(begin(__func__));
-  if (current < 0) return CONTEXT_NULL;
+  if (!current) return CONTEXT_NULL;
   const auto address = reinterpret_cast<uintptr_t>(ptr);
   if (!size || address % 4096 || flag != ACL_HOST_REG_PINNED || reach(ptr, 1, -1)) {
     return PARAM_INVALID;
@@ -292,6 +393,7 @@ aclError aclrtHostRegisterV2(void* ptr, uint64_t size, uint32_t flag) {
 aclError aclrtHostUnregister(void* ptr) {
   LOCK;
   TRY(begin(__func__));
+  if (!current) return CONTEXT_NULL;
   const auto found = memories.find(reinterpret_cast<uintptr_t>(ptr));
   if (found == memories.end() || !found->second.is_registered) return PARAM_INVALID;
   counts["registered bytes"] -= found->second.size;
@@ -313,7 +415,7 @@ aclError aclrtMemcpyBatchAsync(void** dsts, size_t* destMaxs, void** srcs, size_
                                aclrtStream stream) {
   LOCK;
   TRY(begin(__func__));
-  TRY(owned(stream));
+  TRY(usable(stream));
   *failIndex = SIZE_MAX;
   const uint8_t zeros[16] = {};
   if (!numBatches || numBatches > 4096 || numAttrs != 1 || attrsIndexes[0] != 0 ||
@@ -323,7 +425,7 @@ aclError aclrtMemcpyBatchAsync(void** dsts, size_t* destMaxs, void** srcs, size_
   const bool to_device = attrs->dstLoc.type == ACL_MEM_LOCATION_TYPE_DEVICE;
   const aclrtMemLocation& device = to_device ? attrs->dstLoc : attrs->srcLoc;
   const aclrtMemLocation& host = to_device ? attrs->srcLoc : attrs->dstLoc;
-  if (device.type != ACL_MEM_LOCATION_TYPE_DEVICE || device.id != uint32_t(current) ||
+  if (device.type != ACL_MEM_LOCATION_TYPE_DEVICE || device.id != uint32_t(current->device) ||
       host.type != ACL_MEM_LOCATION_TYPE_HOST) {
     return PARAM_INVALID;
   }
@@ -360,7 +462,23 @@ void mockTakeOtherMemoryForTheDevices() {
   other_memory_is_the_devices = true;
 }
 
-int mockDevice() { return current; }
+// The device whose default context this thread is in, as torch_npu needs it to be, or else -1.
+int mockDevice() {
+  LOCK;
+  return is_default(current) ? current->device : -1;
+}
+
+// What a wait on one of torch_npu's streams or events would return on this thread.
+aclError mockWaitOfTheModel() {
+  LOCK;
+  return is_default(current) ? current->failure : STREAM_CONTEXT;
+}
+
+// From now on these copies go wrong and report success. mock_npu.py lists the words.
+void mockSpoil(const char* copies, const char* how) {
+  LOCK;
+  spoiled[copies] = how;
+}
 
 void mockFail(const char* call, long after, long times, aclError error) {
   LOCK;
@@ -390,6 +508,8 @@ void mockReset() {
     madvise(memory.bytes, memory.size, memory.device < 0 ? MADV_DONTNEED : MADV_REMOVE);
   }
   memories.clear();
+  for (auto& [device, context] : default_contexts) context.failure = 0;
+  spoiled.clear();
   faults.clear();
   counts.clear();
 }

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import hashlib
 import subprocess
 import tempfile
 import threading
@@ -17,17 +18,24 @@ from vllm_kvpool import _acl
 
 INDEX = 3  # not 0, so that a default device is caught
 UNSUPPORTED, INTERNAL_ERROR = 207000, 507000
-_FOLDER = tempfile.TemporaryDirectory(prefix="kvpool-mock-acl-")
+_BUILDS = Path(__file__).parents[2] / "build" / "mock-acl"
 
 
 @functools.cache
 def library(*, old_cann):
     """The mock's path. An old CANN has neither batched copies nor a way to abort a stream."""
-    path = f"{_FOLDER.name}/libmock_acl{'_old' * old_cann}.so"
     source = Path(__file__).with_name("mock_acl.cpp")
     flags = ["-std=c++17", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
-    subprocess.run(["c++", *flags, *["-DOLD_CANN"] * old_cann, source, "-o", path], check=True)
-    return path
+    flags += ["-DOLD_CANN"] * old_cann
+    recipe = hashlib.sha256(source.read_bytes() + " ".join(flags).encode()).hexdigest()[:16]
+    path = _BUILDS / recipe / "libmock_acl.so"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as work:  # others may be building it too
+            draft = Path(work, path.name)
+            subprocess.run(["c++", *flags, source, "-o", draft], check=True)
+            draft.rename(path)
+    return str(path)
 
 
 class Npu:
@@ -65,8 +73,19 @@ class Npu:
     def fail(self, call, error=INTERNAL_ERROR, *, after=0, times=1):
         self.acl.mockFail(call.encode(), c_long(after), c_long(times), c_int(error))
 
+    def spoil(self, copies, how):
+        """From now on these copies go wrong and report success, or are sound again with None.
+
+        "registered" copies are those to and from memory that aclrtHostRegisterV2 has accepted. A
+        copy moves "nothing", or ends in a "wrong byte", or makes an "overrun": it also changes the
+        byte after its end, unless an allocation of the mock's ends there.
+        """
+        assert copies in ("to the device", "to the host", "within", "registered")
+        assert how in ("nothing", "wrong byte", "overrun", None)
+        self.acl.mockSpoil(copies.encode(), (how or "").encode())
+
     def count(self, what):
-        """Calls of an ACL function, "copies", "bytes", "pinned bytes", "device bytes" and so on."""
+        """Calls of an ACL function, "copies", "bytes", "pinned bytes", "contexts" and so on."""
         return self.acl.mockCount(what.encode())
 
     def stall(self, on):
@@ -84,6 +103,8 @@ class Npu:
     def synchronize(self, until=None):
         if self.acl.mockDevice() != INDEX:
             raise RuntimeError("this thread has not selected the device")
+        if error := self.acl.mockWaitOfTheModel():
+            raise RuntimeError(f"the model's context has failed with ACL error {error}")
         with self._lock:
             while self._queue and not (until and until.done):
                 self._queue.popleft()()

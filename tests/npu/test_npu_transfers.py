@@ -22,8 +22,6 @@ from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.memory import npu as npu_module
 from vllm_kvpool.memory.npu import NpuDevice
 
-pytestmark = pytest.mark.slow  # the mock NPU is compiled
-
 GQA, MLA = LAYOUTS["0.35 gqa"], LAYOUTS["0.23 mla"]
 BATCH, SINGLE, WAIT = (
     "aclrtMemcpyBatchAsync",
@@ -311,7 +309,7 @@ def test_a_load_is_complete_only_once_its_stream_is_and_each_has_its_own(npu, ra
 
 
 @each_route
-@pytest.mark.parametrize("call", [BATCH, WAIT, "aclrtCreateStream"])
+@pytest.mark.parametrize("call", [BATCH, WAIT, "aclrtCreateContext", "aclrtCreateStream"])
 def test_an_acl_error_fails_that_job_alone(npu, rank, tmp_path, caplog, layout, call):
     source, target = rank(layout), rank(layout)
     npu.fail(call)
