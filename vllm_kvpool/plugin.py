@@ -1,4 +1,4 @@
-"""The `vllm.general_plugins` entry point. It registers names and two hooks, and imports little."""
+"""The `vllm.general_plugins` entry point. It registers names and hooks, and imports little."""
 
 import functools
 import importlib
@@ -91,11 +91,11 @@ def _load_connector(name: str) -> Any:
 
 
 def _hook_workers() -> None:
-    """Let each of our connectors check its settings before the weights load, and take device
-    memory before vLLM measures how much is left for KV.
+    """Let each of our connectors check its settings before the weights load, take device memory
+    before vLLM measures how much is left for KV, and start once the warm-up has ended.
 
-    vLLM builds a connector only after both. Every executor reaches its workers through the class
-    that is patched here, which otherwise passes the second call on in `__getattr__`.
+    vLLM tells a connector of none of these. Every executor reaches its workers through the class
+    that is patched here, which otherwise passes the last two calls on in `__getattr__`.
     """
     wrapper_class = importlib.import_module(_WORKER_MODULE).WorkerWrapperBase
     if "determine_available_memory" in vars(wrapper_class):
@@ -118,8 +118,23 @@ def _hook_workers() -> None:
                 _load_connector(child["kv_connector"]).reserve_device_memory(config, child)
         return wrapper.worker.determine_available_memory()
 
+    def compile_or_warm_up_model(wrapper: Any) -> Any:
+        result = wrapper.worker.compile_or_warm_up_model()
+        transfer = importlib.import_module("vllm.distributed.kv_transfer")
+        if transfer.has_kv_transfer_group():
+            _tell_of_warm_up(transfer.get_kv_transfer_group())
+        return result
+
     wrapper_class.init_device = check_and_init_device
     wrapper_class.determine_available_memory = determine_available_memory
+    wrapper_class.compile_or_warm_up_model = compile_or_warm_up_model
+
+
+def _tell_of_warm_up(connector: Any) -> None:
+    for child in getattr(connector, "_connectors", ()):  # of a MultiConnector
+        _tell_of_warm_up(child)
+    if any(ancestor.__module__ == _MODULE for ancestor in type(connector).__mro__):
+        connector.on_warmed_up()
 
 
 def _our_connectors(transfer_config: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -155,6 +155,7 @@ class Core:
             )
             self._kv = torch.zeros(blocks, 2, BLOCK, 4)
             self._worker.register_kv_caches({LAYER: self._kv})
+            self._worker.on_warmed_up()
         grammars = StructuredOutputManager(config)
         self.scheduler = Scheduler(config, cache, grammars, BLOCK, log_stats=True)
         ours = self.scheduler.connector

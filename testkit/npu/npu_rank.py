@@ -10,6 +10,7 @@ import torch
 from msgspec.structs import asdict, replace
 
 from testkit.npu.npu_layouts import Model
+from testkit.npu.torch_on_mock import TorchOnMock
 from vllm_kvpool import config
 from vllm_kvpool.ascend_store.engine import versions
 from vllm_kvpool.ascend_store.messages import Plan, Report
@@ -70,11 +71,14 @@ class Rank:
         with (
             mock.patch.object(versions, "worker_rank", lambda _: versions.Rank(rank, 0)),
             mock.patch.object(versions, "ascend_version", lambda: ascend),
+            mock.patch.object(versions, "chip", lambda _: "A3"),
             mock.patch.object(worker.fingerprint, "fingerprint_parts", lambda *_: {}),
             mock.patch.object(worker.fingerprint, "older_parts", lambda *_: {}),
         ):
             self.worker = worker.Worker(engine, cache, config.parse(options))
             self.worker.register(self.model.caches)
+            with TorchOnMock(npu):
+                self.worker.start()
         (hello,) = self.worker.report().hellos
         self.bands = hello.bands
         self.engine = Workers(1, hello_timeout_s=60)  # one rank's hello gives the fingerprint

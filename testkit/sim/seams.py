@@ -125,6 +125,9 @@ def install():
     replace_everywhere(tiers.open_backend, _open_backend)
     assert "cpu" in tensors.FORMATS
     tensors.FORMATS["cpu"] = formats_npu.describe_layer  # stock vLLM gets the NPU's tensors too
+    # The fake model has no kernels, and the fake device takes a copy of a free block for a fault.
+    replace_attribute(worker.SelfTest, "confirms_order", lambda *_: True)
+    replace_attribute(worker.SelfTest, "passes", lambda *_: True)
     replace_attribute(worker, "IDLE_WAIT_S", 0)  # no load can end while the simulation stands still
     inflight.InflightJobs.start_save = _noting_saves(inflight.InflightJobs.start_save)
     for module in simulated_modules():

@@ -17,8 +17,6 @@ from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.memory import npu as npu_module
 from vllm_kvpool.memory.npu import NpuDevice
 
-pytestmark = pytest.mark.slow  # the mock NPU is compiled
-
 MB = 1 << 20
 ALIGNMENT = 2 * MB
 
@@ -48,6 +46,7 @@ def profile(npu, tmp_path, monkeypatch):
         wrapper = WorkerWrapperBase()
         wrapper.worker = SimpleNamespace(
             vllm_config=SimpleNamespace(
+                instance_id="engine",
                 kv_transfer_config=transfer_config and KVTransferConfig(**transfer_config),
                 device_config=SimpleNamespace(device_type="npu"),
             ),

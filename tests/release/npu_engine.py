@@ -8,6 +8,7 @@ import copy
 import re
 import sys
 import time
+import uuid
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace as Fields
@@ -27,10 +28,12 @@ from vllm.v1.request import Request
 from testkit.npu import npu_layouts
 from testkit.npu.mock_npu import mock_npu
 from testkit.npu.npu_layouts import BLOCKS, NEW, OLD
+from testkit.npu.torch_on_mock import TorchOnMock
 from tests.release import recorded
 from vllm_kvpool.ascend_store.connector import AscendStoreConnector
+from vllm_kvpool.ascend_store.engine import versions
 from vllm_kvpool.backends import Outcome
-from vllm_kvpool.backends.base import ZeroCopyBackend  # the only internal name that is used here
+from vllm_kvpool.backends.base import ZeroCopyBackend
 
 ASCEND_VERSIONS = {OLD: "0.23.0", NEW: "0.35.0rc1"}
 TAIL_TOKENS = 5
@@ -112,6 +115,7 @@ class NpuEngine(ExitStack):
     def _config(self, options, tp, pp):
         text_config = hf_config(num_key_value_heads=self._heads)
         return Fields(
+            instance_id=uuid.uuid4().hex,
             kv_transfer_config=KVTransferConfig(
                 kv_connector="AscendStoreConnector",
                 kv_role="kv_producer",
@@ -220,6 +224,8 @@ class NpuEngine(ExitStack):
             worker = AscendStoreConnector(config, KVConnectorRole.WORKER, cache_config)
             self.callback(worker.shutdown)
             worker.register_kv_caches(model.caches)
+            with TorchOnMock(self._npu), mock.patch.object(versions, "chip", lambda _: "A3"):
+                worker.on_warmed_up()
         self._workers.append(worker)
         return model
 

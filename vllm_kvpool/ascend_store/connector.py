@@ -1,6 +1,8 @@
 """The facade that vLLM calls. Each method passes on to the scheduler side or to the worker side."""
 
+import functools
 import logging
+import os
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -8,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from vllm_kvpool import config
-from vllm_kvpool.ascend_store import preflight
+from vllm_kvpool.ascend_store import old_drivers, preflight
 from vllm_kvpool.ascend_store.engine import backports, patches, patches_hosts, support, versions
 from vllm_kvpool.ascend_store.engine.in_process import InProcessStepping
 from vllm_kvpool.ascend_store.engine.kv_cache import KVCache
@@ -29,6 +31,13 @@ if TYPE_CHECKING:
     from vllm_kvpool.ascend_store.sparse.requests import SparseRequests
 
 logger = logging.getLogger("vllm.kvpool")
+
+
+@functools.cache
+def _environment(engine_id: str) -> dict[str, str]:
+    """As it was when this process first read that engine's settings, before any connector was
+    built. vllm-ascend's point-to-point connectors set ASCEND_TRANSFER_TIMEOUT for themselves."""
+    return {name: value for name, value in os.environ.items() if name.startswith("ASCEND_")}
 
 
 class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
@@ -52,6 +61,7 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             connector=self._name,
             role=vllm_config.kv_transfer_config.kv_role,
             nested=self._parents.outer_transfer_config is not None,
+            environment=_environment(vllm_config.instance_id),
         )
         self._settings = support.check(vllm_config, kv_cache_config, settings, self._parents)
         self._closing = ExitStack()
@@ -220,7 +230,9 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         mistakes = Mistakes()
         settings = cls._read_settings(vllm_config, transfer_config, mistakes)
         support.check_flags(vllm_config, settings, mistakes)
-        preflight.check_stores(settings, mistakes, on_npu=versions.on_npu(vllm_config))
+        check_driver = functools.partial(old_drivers.check_role, vllm_config, settings.role)
+        on_npu = versions.on_npu(vllm_config)
+        preflight.check_stores(settings, mistakes, on_npu=on_npu, check_engine=check_driver)
         if is_first:  # which runs on the scheduler's host
             preflight.check_trace(settings, mistakes)
         mistakes.raise_any()
@@ -241,6 +253,7 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             connector=cls._name,
             role=transfer_config.get("kv_role", "kv_both"),
             nested=vllm_config.kv_transfer_config.kv_connector.endswith("MultiConnector"),
+            environment=_environment(vllm_config.instance_id),
             mistakes=mistakes,
         )
 
@@ -248,6 +261,14 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         if self._sparse_attention:
             self._sparse_attention.register(kv_caches)
         self._worker.register(kv_caches)
+
+    def on_warmed_up(self) -> None:
+        """The plugin calls this on each worker, once its graphs are captured."""
+        self._worker.start()
+
+    def drain_queued_saves(self) -> None:
+        """vllm-ascend calls this before it closes Mooncake's links, for a trainer."""
+        self._worker.drain()
 
     def unregister_kv_caches(self) -> None:
         self._worker.sleep()

@@ -52,6 +52,7 @@ class Hello(msgspec.Struct, frozen=True):
     fingerprint_parts: dict[str, str]  # all from rank 0; from others, those that can differ
     older_parts: dict[str, str] = {}  # those that an earlier release gave another value
     keeps_expiry: bool = False  # whether its store takes objects with a time to live
+    test_key: str = ""  # of the object that it leaves in the store for another rank's self-test
 
 
 class SparseRow(NamedTuple):
@@ -78,6 +79,8 @@ class Plan(KVConnectorMetadata):
     engine_is_idle: bool = False  # no request is running, so a worker may wait a moment for a load
     older_fingerprints: Sequence[OlderFingerprint] = ()  # for loads
     visits: Sequence[Visit] = ()  # for the first worker to add to the store's history
+    runs_model: bool = False  # the step has tokens to compute
+    test_keys: Sequence[str] = ()  # by rank, in one plan, once every rank has connected
     sparse: SparseStep | None = None  # on an engine with `sparse_decode`
 
 

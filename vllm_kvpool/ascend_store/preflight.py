@@ -4,6 +4,7 @@
 """
 
 import os
+from collections.abc import Callable
 from contextlib import closing, suppress
 
 from vllm_kvpool import backends
@@ -15,11 +16,17 @@ from vllm_kvpool.errors import ConfigError, Mistakes
 from vllm_kvpool.transfer.guarded import GuardedStore
 
 
-def check_stores(settings: Settings, mistakes: Mistakes, *, on_npu: bool) -> None:
-    """Nothing connects, and no device is touched."""
+def check_stores(
+    settings: Settings,
+    mistakes: Mistakes,
+    *,
+    on_npu: bool,
+    check_engine: Callable[[backends.Backend], None] = lambda _: None,
+) -> None:
+    """Nothing connects, and no device is touched. `check_engine` may refuse each store."""
     context = settings.context(serving=False, npu=0 if on_npu else None)
     for name in settings.backends if settings.opens_store else ():
-        mistakes.check(_check_store, name, context, settings)
+        mistakes.check(_check_store, name, context, settings, check_engine)
 
 
 def check_trace(settings: Settings, mistakes: Mistakes) -> None:
@@ -28,7 +35,12 @@ def check_trace(settings: Settings, mistakes: Mistakes) -> None:
         mistakes.check(trace.read_key)
 
 
-def _check_store(name: str, context: backends.Context, settings: Settings) -> None:
+def _check_store(
+    name: str,
+    context: backends.Context,
+    settings: Settings,
+    check_engine: Callable[[backends.Backend], None],
+) -> None:
     try:
         backend = backends.load(name)(context)
     except ConfigError:
@@ -38,6 +50,7 @@ def _check_store(name: str, context: backends.Context, settings: Settings) -> No
     mistakes = Mistakes()
     with closing(GuardedStore(backend)) as store:
         mistakes.check(settings.check_expiry, backend)
+        mistakes.check(check_engine, backend)
         if settings.zero_copy:
             mistakes.check(devices.choose_format, backend, settings)
         with suppress(OSError):  # a mount that hangs costs hits, and does not stop the engine

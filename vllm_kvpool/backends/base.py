@@ -263,8 +263,19 @@ class Backend(ABC):
         return ()
 
 
+class DeviceLink(Enum):
+    """How a store's client uses the NPU's driver."""
+
+    FABRIC = "fabric"  # it maps the pool into the NPU's address space, as on A3
+    OTHER = "other"
+
+
 class ZeroCopyBackend(Backend):
     """A store that can read and write device memory: the pool's buffers there, or KV itself."""
+
+    def device_link(self) -> DeviceLink | None:
+        """None if its client does not use the driver. Precedes `connect`."""
+        return None
 
     @abstractmethod
     def choose_zero_copy(self, asked: bool | None) -> bool:

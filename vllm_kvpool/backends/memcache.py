@@ -14,7 +14,15 @@ from vllm_kvpool.backends import versions
 from vllm_kvpool.backends._confirm import confirm_puts
 from vllm_kvpool.backends._native import NativeClient, in_batches, require
 from vllm_kvpool.backends._settings import checked_qos, qos_priority
-from vllm_kvpool.backends.base import Context, Outcome, Runs, Span, ZeroCopyBackend, address_of
+from vllm_kvpool.backends.base import (
+    Context,
+    DeviceLink,
+    Outcome,
+    Runs,
+    Span,
+    ZeroCopyBackend,
+    address_of,
+)
 from vllm_kvpool.errors import ConfigError
 
 logger = logging.getLogger("vllm.kvpool")
@@ -71,6 +79,10 @@ class MemcacheBackend(ZeroCopyBackend):
     def describe(self) -> str:
         return f"memcache as {self._path!r} sets it up"
 
+    def device_link(self) -> DeviceLink:
+        is_sdma = self._setting("local_service.protocol") == "device_sdma"
+        return DeviceLink.FABRIC if is_sdma else DeviceLink.OTHER
+
     def choose_zero_copy(self, asked: bool | None) -> bool:
         if asked and self.context.npu is None:
             raise ConfigError("zero_copy=true needs an NPU on MemCache. Leave zero_copy out.")
@@ -107,9 +119,7 @@ class MemcacheBackend(ZeroCopyBackend):
 
     def _reach_metadata_service(self) -> None:
         """After an `init` that finds no service, the next says 0 but never links up."""
-        with open(self._path, errors="replace") as file:
-            setting = r"^\s*ock\.mmc\.meta_service_url\s*=\s*tcp://\[?([\w.:-]+)\]?:(\d+)\s*$"
-            url = re.search(setting, file.read(), re.M)
+        url = re.fullmatch(r"tcp://\[?([\w.:-]+)\]?:(\d+)", self._setting("meta_service_url"))
         if not url:  # any other form is left to MemCache
             return
         try:
@@ -118,6 +128,12 @@ class MemcacheBackend(ZeroCopyBackend):
             raise ConnectionError(
                 f"no MemCache metadata service answers at {url[1]}:{url[2]}: {error}"
             ) from None
+
+    def _setting(self, name: str) -> str:
+        """The value of `ock.mmc.NAME` in mmc-local.conf, or "" if it has none."""
+        with open(self._path, encoding="utf-8-sig", errors="replace") as file:
+            line = re.search(rf"^\s*ock\.mmc\.{re.escape(name)}\s*=(.*)$", file.read(), re.M)
+        return line[1].strip() if line else ""
 
     def register(self, memory: Span) -> None:
         with self._client.use() as store:  # a client for lookups would crash on this call

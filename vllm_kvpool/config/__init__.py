@@ -195,9 +195,11 @@ def parse(
     connector: str = "AscendStoreConnector",
     role: str = "kv_both",
     nested: bool = False,
+    environment: Mapping[str, str] = os.environ,
     mistakes: Mistakes | None = None,
 ) -> Settings:
-    """Read `kv_connector_extra_config`. `nested` means under MultiConnector.
+    """Read `kv_connector_extra_config`. `nested` means under MultiConnector, and `environment`
+    has the timeouts.
 
     One error names every mistake. Given `mistakes`, they go there instead, and the result has
     defaults in their place. Each backend checks the values of its own options.
@@ -239,7 +241,10 @@ def parse(
         "decode": _parallel_sizes("decode", options.decode or {}, found),
     }
     pp_size, partition = check(_prefill_stages, options) or (None, None)
-    transfer_timeout_s = check(_timeout_s, "ASCEND_TRANSFER_TIMEOUT") or _DEFAULT_TIMEOUT_S
+    transfer_timeout_s, connect_timeout_s = (
+        check(_timeout_s, name, environment) or _DEFAULT_TIMEOUT_S
+        for name in ("ASCEND_TRANSFER_TIMEOUT", "ASCEND_CONNECT_TIMEOUT")
+    )
     settings = Settings(
         backends=backend_names,
         options=extra,
@@ -261,7 +266,7 @@ def parse(
         prefill_pp_size=pp_size,
         prefill_pp_layer_partition=partition,
         parallel_sizes=parallel_sizes,
-        connect_timeout_s=check(_timeout_s, "ASCEND_CONNECT_TIMEOUT") or _DEFAULT_TIMEOUT_S,
+        connect_timeout_s=connect_timeout_s,
         transfer_timeout_s=translation.transfer_timeout_s or transfer_timeout_s,
         ttl_s=options.ttl_s,
         sparse_decode=sparse_decode,
@@ -427,9 +432,9 @@ def _prefill_stages(options: _Options) -> tuple[int | None, tuple[int, ...] | No
     return len(partition), partition
 
 
-def _timeout_s(name: str) -> float:
+def _timeout_s(name: str, environment: Mapping[str, str]) -> float:
     """Mooncake reads the same variable and ignores all but plain digits, so accept no more."""
-    if not (text := os.environ.get(name)):
+    if not (text := environment.get(name)):
         return _DEFAULT_TIMEOUT_S
     if not (re.fullmatch(r"[0-9]{1,10}", text) and 0 < int(text) < 2**31):
         raise ConfigError(

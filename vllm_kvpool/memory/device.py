@@ -33,12 +33,21 @@ class Device:
         os.sched_setaffinity(0, cores)
 
     def allocate(self, num_bytes: int) -> memoryview:
-        """Host memory for staging, which lives as long as the process."""
+        """Host memory for staging, which lives until `free`."""
         memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         return memoryview(memory)
 
+    def free(self, memory: memoryview) -> None:
+        """Give up all that `allocate` returned. Python unmaps it with its last view."""
+
     def pin(self, memory: memoryview) -> None:
         """Make a store's mapping as good as memory from `allocate`, or raise RuntimeError."""
+
+    def check_reach(self, memory: memoryview) -> None:
+        """Raise RuntimeError unless copies to and from this part of a pinned mapping are right.
+
+        It overwrites the memory, and touches no KV.
+        """
 
     def fence(self) -> Fence:
         """Called on the model's thread. The result waits, on any thread, for the work so far."""

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -43,6 +43,13 @@ class View:
     kernel_stride: int  # bytes from one kernel block to the next
     axes: tuple[Axis, ...]  # of a kernel block, outermost first; the last counts bytes
     format: str  # the dtype, and whatever else gives the bytes their meaning
+    # The same memory for torch: kernel blocks, and then `tensor_axes`. Only the self-test uses it.
+    tensor: Any = field(default=None, compare=False, repr=False)
+
+    @property
+    def tensor_axes(self) -> tuple[Axis, ...]:
+        """All but the bytes of an element."""
+        return self.axes[:-1]
 
     def _length(self, dim: str) -> int:
         return math.prod(axis.length for axis in self.axes if axis.dim == dim)
@@ -104,7 +111,8 @@ def view_of(tensor: Any, dims: str, num_blocks: int, label: str = "") -> View:
             "run this model without the connector"
         )
     kernel_stride, *strides = (stride * item_bytes for stride in tensor.stride())
-    axes = sorted(map(Axis, dims, shape[1:], strides), key=lambda axis: -axis.stride)
+    outermost_first = sorted(range(len(dims)), key=lambda i: -strides[i])
+    axes = [Axis(dims[i], shape[1 + i], strides[i]) for i in outermost_first]
     last_item_offset = (shape[0] - 1) * kernel_stride + sum((a.length - 1) * a.stride for a in axes)
     storage = tensor.untyped_storage()
     return View(
@@ -114,6 +122,7 @@ def view_of(tensor: Any, dims: str, num_blocks: int, label: str = "") -> View:
         kernel_stride=kernel_stride,
         axes=(*axes, Axis(DATA, item_bytes, 1)),
         format=f"{str(tensor.dtype).removeprefix('torch.')} {label}".strip(),
+        tensor=tensor.permute(0, *(1 + i for i in outermost_first)),
     )
 
 

@@ -24,6 +24,7 @@ from vllm_kvpool.backends.base import Span, address_of
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.memory.device import Buffers, Device, Fence, cut_like
 from vllm_kvpool.memory.layout import ObjectLayout
+from vllm_kvpool.memory.patterns import expect_bytes, pattern
 from vllm_kvpool.sizes import format_size
 
 logger = logging.getLogger("vllm.kvpool")
@@ -87,12 +88,29 @@ class NpuDevice(Device):
             ) from None
         return _view(address, num_bytes)
 
+    def free(self, memory: memoryview) -> None:
+        self._runtime.free(address_of(memory))
+
     def pin(self, memory: memoryview) -> None:
         release = platform.release()
         if tuple(map(int, re.findall(r"\d+", release)[:2])) <= LAST_KERNEL_WITHOUT_PINNING:
             raise RuntimeError(f"CANN cannot pin mapped memory on Linux {release}")
         self._runtime.pin(address_of(memory), len(memory))
         finalize(self, _unpin, self._runtime, memory).atexit = False
+
+    def check_reach(self, memory: memoryview) -> None:
+        # A driver that cannot pin a mapping may say that it has.
+        on_device = _view(self._runtime.allocate_on_device(len(memory)), len(memory))
+        try:
+            memory[:] = sent = pattern("to the device", len(memory))
+            self._thread.stream.write([on_device], [memory])
+            expect_bytes(self.read([on_device]), sent, "a copy from it")
+            sent = pattern("from the device", len(memory))
+            self.write([on_device], sent)
+            self._thread.stream.read([memory], [on_device])
+            expect_bytes(bytes(memory), sent, "a copy to it")
+        finally:
+            self._runtime.free_on_device(address_of(on_device))
 
     def fence(self) -> Fence:
         # torch_npu passes the record to ACL later, and ACL takes an event that is not yet
@@ -223,7 +241,7 @@ class NpuDevice(Device):
             outgrown = thread.scratch
             thread.scratch = self.allocate(max(MIN_SCRATCH_BYTES, 2 * num_bytes))
             if outgrown:
-                self._runtime.free(address_of(outgrown))
+                self.free(outgrown)
         return thread.scratch[:num_bytes]
 
     def _batches(
@@ -262,7 +280,7 @@ class NpuDevice(Device):
             thread.bounce = self.allocate(max(BOUNCE_BYTES, block_bytes))
             thread.copy_plans.clear()
             if outgrown:
-                self._runtime.free(address_of(outgrown))
+                self.free(outgrown)
         memory = thread.bounce[slot * block_bytes : (slot + 1) * block_bytes]
         plans = thread.copy_plans.setdefault(layout, {})
         if slot not in plans:

@@ -1,4 +1,4 @@
-"""Moves objects between KV memory and a store. `open_transfers` puts the parts together.
+"""Moves objects between KV memory and a store. `build_transfers` puts the parts together.
 
 runner.py             runs each job (jobs.py) on a thread, in chunks (chunks.py)
 movers/               the ways to move a chunk
@@ -10,6 +10,7 @@ identity/             tells whether another engine's stores are this one's
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from vllm_kvpool.format.header import Labels
 from vllm_kvpool.format.keys import ObjectFormat
@@ -25,7 +26,7 @@ from vllm_kvpool.transfer.movers.zero_copy import ZeroCopyMover
 from vllm_kvpool.transfer.runner import Transfers
 
 
-def open_transfers(
+def build_transfers(
     store: GuardedStore,
     layouts: Sequence[ObjectLayout],
     device: Device,
@@ -35,19 +36,28 @@ def open_transfers(
     staging_bytes: int | None = None,
     object_format: ObjectFormat = "staged",
 ) -> Transfers:
-    """Build one rank's data path, and connect its store.
-
-    A store that does not answer is left DOWN, and is connected once it does. The caller closes
-    the result, and then the store.
-    """
+    """One rank's data path. The caller opens the store with its mover's `register_memory`, and
+    at the end closes the result, and then the store."""
     mover: Mover
     if object_format == "zero_copy":
-        mover = ZeroCopyMover(layouts, store)
+        mover = ZeroCopyMover(layouts, device, store)
     elif object_format == "sealed":
         mover = SealedMover(layouts, device, store, labels, staging_bytes)
     else:
         mover = staged = StagedMover(layouts, device, store, labels, staging_bytes)
         if store.backend.lends_for_reads:
             mover = BorrowedMover(staged, device, store, labels)
-    store.open(mover.register_memory)
     return Transfers(layouts, device, store, mover, recorder)
+
+
+def open_transfers(
+    store: GuardedStore,
+    layouts: Sequence[ObjectLayout],
+    device: Device,
+    recorder: Recorder,
+    **options: Any,
+) -> Transfers:
+    """`build_transfers`, with the store opened at once."""
+    transfers = build_transfers(store, layouts, device, recorder, **options)
+    store.open(transfers.mover.register_memory)
+    return transfers

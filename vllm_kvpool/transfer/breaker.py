@@ -82,6 +82,10 @@ class Breaker:
             self._change_state(StoreState.DOWN, reason)
             self._start_probing(attempt)
 
+    def connect_by_probing(self) -> None:
+        with self._lock:
+            self._start_probing()
+
     def on_success(self, operation: Operation) -> None:
         with self._lock:
             self._strikes[operation] = 0

@@ -60,24 +60,24 @@ class Transfers:
         self._loading_ids: set[int] = set()  # of the jobs on load threads; changes are atomic
         self._prefixes = RecentPrefixes() if store.backend.evicts_by_last_call else None
         self._erasures = Erasures(store)
-        self._load_threads = DaemonPool("load", LOAD_THREADS, device.enter_thread)
-        self._save_threads = DaemonPool("save", SAVE_THREADS, device.enter_thread)
+        self.load_threads = DaemonPool("load", LOAD_THREADS, device.enter_thread)
+        self.save_threads = DaemonPool("save", SAVE_THREADS, device.enter_thread)
 
     def load(
         self, job: LoadJob, prefix: str, fence: Fence, older: Sequence[OlderPrefix] = ()
     ) -> None:
         """A block that the store lacks under `prefix` is read under the `older` ones."""
         move = partial(self._load_in_turn, job, prefix, older, self._new_deadline())
-        self._load_threads.submit(partial(self._run, job.id, fence, move))
+        self.load_threads.submit(partial(self._run, job.id, fence, move))
 
     def save(self, job: SaveJob, prefix: str, fence: Fence) -> None:
         move = partial(self._save, job, prefix, self._new_deadline())
-        self._save_threads.submit(partial(self._run, job.id, fence, move))
+        self.save_threads.submit(partial(self._run, job.id, fence, move))
 
     def close(self) -> None:
         """Let the threads end after the jobs so far. Does not wait."""
-        self._load_threads.close()
-        self._save_threads.close()
+        self.load_threads.close()
+        self.save_threads.close()
         self._erasures.close()
 
     def _new_deadline(self) -> float:

@@ -40,11 +40,6 @@ def open_backend(names: Sequence[str], context: Context, device: Device | None =
     """One backend, or tiers for several names, with buffers from `device`. Not yet connected."""
     if len(names) == 1:
         return backends.load(names[0])(context)
-    if "mooncake" in names:
-        # Mooncake copies its context's timeouts into the environment. A tier's are a fraction, so
-        # export the whole ones first.
-        os.environ.setdefault("ASCEND_CONNECT_TIMEOUT", f"{context.connect_timeout_s * 1e3:.0f}")
-        os.environ.setdefault("ASCEND_TRANSFER_TIMEOUT", f"{context.transfer_timeout_s * 1e3:.0f}")
     num_shares = len(names) + 1  # so that a call can wait for every tier and still be in time
     per_tier = replace(
         context,
@@ -157,6 +152,14 @@ class Tiers(Backend):
 
     def describe(self) -> str:
         return "; then ".join(tier.store.backend.describe() for tier in self._tiers)
+
+    def connect(self) -> None:
+        """Mooncake copies its context's timeouts into the environment. A tier's are a fraction, so
+        export the whole ones first. No sooner, or a connector beside this one would take them."""
+        if any(isinstance(store.backend, ZeroCopyBackend) for store in self.stores):
+            connect_s, transfer_s = self.context.connect_timeout_s, self.context.transfer_timeout_s
+            os.environ.setdefault("ASCEND_CONNECT_TIMEOUT", f"{connect_s * 1e3:.0f}")
+            os.environ.setdefault("ASCEND_TRANSFER_TIMEOUT", f"{transfer_s * 1e3:.0f}")
 
     def register(self, memory: Span) -> None:
         """Connects the tiers, each with as much room as all of the caller's buffers take."""

@@ -7,6 +7,7 @@ from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.v1.outputs import ModelRunnerOutput
 
 from testkit.sim.engine import host
+from vllm_kvpool import plugin
 
 HAS_V2_RUNNER = host.MINOR >= 35  # earlier releases of vllm-ascend default to the v1 runner
 
@@ -39,6 +40,7 @@ class Hooks:
                 self.active = ActiveKVConnector(vllm_config, caches)
             else:
                 connector.register_kv_caches(caches)
+        plugin._tell_of_warm_up(connector)
 
     @contextmanager
     def selected(self):

@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import re
 import sys
+import uuid
 from pathlib import Path
 from types import SimpleNamespace as Fields
 
@@ -79,6 +80,7 @@ def engine(monkeypatch, tmp_path):
             importlib.metadata, "version", lambda name: pretended.get(name) or installed(name)
         )
         return Fields(
+            instance_id=uuid.uuid4().hex,
             device_config=Fields(device_type=device),
             kv_transfer_config=KVTransferConfig(kv_connector="AscendStoreConnector", kv_role=role),
             model_config=Fields(
@@ -385,6 +387,65 @@ def test_a_prefiller_and_a_decoder_have_the_same_parts(engine):
     assert fingerprint.ascend_parts(decoder) == prefill != {}
 
 
+def key_parts(config, settings):
+    config.model_config.__dict__.update(
+        hf_config=Fields(to_dict=dict),
+        dtype="bfloat16",
+        model_impl="auto",
+        disable_sliding_window=False,
+        multimodal_config=None,
+        is_attention_free=False,
+        seed=0,
+    )
+    config.load_config, config.lora_config = Fields(load_format="dummy"), None
+    config.parallel_config.tensor_parallel_size = 1
+    return fingerprint.fingerprint_parts(config, settings)
+
+
+@pytest.mark.parametrize("version", SELECTED)
+@pytest.mark.parametrize("begin", [start, start_nested])
+def test_w8a8_mix_shares_kv_only_as_the_hosts_own_hand_off_does(engine, version, begin):
+    def parts(role, recipe):
+        config = engine(version, role, quant={"quant_description": recipe})
+        return key_parts(config, begin(config))
+
+    # Release 0.1.0 gave every role the same key, so its objects may be of either kind.
+    released = parts(BOTH, {"q_proj.weight": "W8A8", "optional": {}})
+    assert released == parts(PRODUCER, {}) and "activations" not in released
+    mixed = {"q_proj.weight": "W8A8_MIX", "optional": {}}
+    assert parts(PRODUCER, mixed) == parts(CONSUMER, mixed) == released | {"activations": "dynamic"}
+    assert parts(BOTH, mixed) == released | {"activations": "static"}
+
+
+@pytest.mark.parametrize(
+    ("begin", "options"),
+    [(start, {"save_decode_cache": True}), (start, {"consumer_is_to_put": True}), (start_nested, {})],
+)
+def test_a_w8a8_mix_consumer_saves_none_of_its_coarser_kv(engine, caplog, begin, options):
+    def settings(role, scheme):
+        return begin(engine(NEW, role, quant={"quant_description": {"w": scheme}}), **options)
+
+    assert settings(CONSUMER, "W8A8").saves and settings(PRODUCER, "W8A8_MIX").saves
+    assert "W8A8_MIX" not in caplog.text
+    consumer = settings(CONSUMER, "W8A8_MIX")
+    assert (consumer.loads, consumer.saves, consumer.save_decode) == (True, False, False)
+    assert "saves nothing" in caplog.text
+
+
+def test_a_w8a8_mix_engine_is_told_that_kv_both_changes_its_answers(engine, caplog):
+    assert start(engine(quant={"quant_description": {"w": "W8A8_MIX"}})).saves
+    assert "answers differ from those with no connector" in caplog.text
+
+
+@pytest.mark.parametrize("version", SELECTED)
+def test_the_host_quantizes_w8a8_mix_statically_on_every_consumer(version):
+    (source,) = (HOSTS / version / "vllm_ascend/quantization").rglob("w8a8_pdmix.py")
+    text = " ".join(source.read_text().split())
+    assert '@register_scheme("W8A8_MIX", "linear")' in text
+    assert "kv_transfer_config is not None and kv_transfer_config.is_kv_consumer " in text
+    assert "if layer.is_kv_consumer: return self._static_method.apply(" in text
+
+
 def test_a_cpu_engine_has_no_parts(engine):
     assert fingerprint.ascend_parts(engine(device="cpu")) == {}
 
@@ -470,7 +531,6 @@ def wheels():
     }
 
 
-@pytest.mark.slow
 def test_the_docs_answer_each_place_where_the_host_tests_for_our_name(wheels):
     page = (Path(__file__).parents[3] / "docs/ascend.md").read_text()
     places = {

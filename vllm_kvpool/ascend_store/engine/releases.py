@@ -53,6 +53,9 @@ MLA_KV_FOLLOWS_CACHE_DTYPE = _releases("0.29.0rc1")
 # some are missing, and others differ: a block's size counts rows, or PCP deals out its tokens.
 HAS_CURRENT_CACHE_KINDS = _releases("0.35.0rc1")
 
+# The built-in pool refuses a kv_consumer on a driver before HDK 26.1.
+CONSUMER_NEEDS_NEW_DRIVER = _releases("0.35.0rc1")
+
 # What a consumer cannot compute.
 
 # Sparse attention with C8 KV frees the weights that a prefill needs.

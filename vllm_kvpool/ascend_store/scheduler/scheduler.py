@@ -170,8 +170,9 @@ class PoolScheduler:
         self._inflight.record_held_blocks()
         self._has_unsent_metrics = False  # vLLM takes them with this step's output
 
-        plan = Plan(self._lookups.address, self._workers.fingerprint)
+        plan = Plan(self._lookups.address, self._workers.fingerprint, runs_model=bool(scheduled))
         if plan.fingerprint:
+            plan.test_keys = self._workers.take_test_keys()
             plan.older_fingerprints = self._workers.older_fingerprints
             plan.visits = self._advisor.take_visits()
             self._inflight.send_with(plan)

@@ -39,6 +39,7 @@ class Workers:
         self._gave_up_on_hellos = False
         self._last_reported_down_at = -math.inf
         self._store_states: dict[int, StoreState] = {}  # by rank
+        self._test_keys: list[str] = []  # by rank, until they are sent
 
     @property
     def store_state(self) -> StoreState:
@@ -74,6 +75,13 @@ class Workers:
         if self.store_state is StoreState.DOWN and self.store_state_is_known(as_of):
             return "breaker"
         return None
+
+    def take_test_keys(self) -> list[str]:
+        """Nothing while some rank has yet to connect, and so to store its test object."""
+        if self.store_state is StoreState.DOWN:
+            return []
+        keys, self._test_keys = self._test_keys, []
+        return keys
 
     def on_step(self) -> None:
         """Stop holding requests back for a hello that does not come. A late one still counts."""
@@ -126,6 +134,7 @@ class Workers:
         self.allow_tails = all(band.allows_tails for band in bands)
         self.have_opaque_pages = any(band.opaque for band in bands)
         self.keep_expiry = all(hello.keeps_expiry for hello in self._hellos.values())
+        self._test_keys = [self._hellos[rank].test_key for rank in sorted(self._hellos)]
         parts = self._parts_of_all_ranks()
         older_parts: dict[str, str] = {}
         for hello in self._hellos.values():

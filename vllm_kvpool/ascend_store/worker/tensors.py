@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from vllm_kvpool.ascend_store.engine import support, versions
@@ -18,6 +18,9 @@ from vllm_kvpool.memory.sharding import band_of, even_partition
 # By device type, what gives the byte order of a layer's tensors, or None if that is not known.
 FORMATS = {"cpu": formats_cpu.describe_layer, "npu": formats_npu.describe_layer}
 
+# Given a layer's name, its tensors and their supposed order: whether the order may be relied on.
+OrderCheck = Callable[[str, Any, Layer], bool]
+
 
 def build_layouts(
     vllm_config: Any,
@@ -26,6 +29,7 @@ def build_layouts(
     settings: Settings,
     *,
     repack: bool,
+    confirms_order: OrderCheck = lambda *_: True,
 ) -> list[tuple[ObjectLayout, Band]]:
     """For each group and band on this rank, its layout, and its description for the scheduler.
 
@@ -40,7 +44,7 @@ def build_layouts(
     for group in versions.cache_groups(kv_cache_config, parallel.decode_context_parallel_size):
         if not group.pooled:
             continue
-        layers = _describe_layers(vllm_config, group, caches, num_blocks, owners)
+        layers = _describe_layers(vllm_config, group, caches, num_blocks, owners, confirms_order)
         bands = _split_into_bands(vllm_config, settings, layers, partition, rank.pp)
         if owners:
             bands = _split_by_owner(bands, rank, parallel)
@@ -125,6 +129,7 @@ def _describe_layers(
     caches: dict[str, Any],
     num_blocks: int,
     owners: Mapping[str, int],
+    confirms_order: OrderCheck,
 ) -> list[ModelLayer]:
     """The group's layers that have KV of their own on this rank, in order of depth."""
     num_layers = vllm_config.model_config.get_total_num_hidden_layers()
@@ -140,23 +145,26 @@ def _describe_layers(
             )
         support.check_causal(vllm_config.compilation_config.static_forward_context.get(name))
         kind = _kind(group, group.specs[name])
-        layer = _describe_layer(vllm_config, group, name, kind, caches[name], num_blocks)
+        cache = caches[name]
+        layer = _describe_in_order(vllm_config, group, name, kind, cache, num_blocks)
+        if layer is None or not confirms_order(name, cache, layer):
+            layer = opaque.describe_layer(vllm_config, name, group.specs[name], cache, num_blocks)
         # Layers that share KV alias one tensor, which is stored once.
         by_views.setdefault(tuple(layer.views), ModelLayer(depth, kind, layer, name in owners))
     return list(by_views.values())
 
 
-def _describe_layer(
+def _describe_in_order(
     vllm_config: Any, group: versions.CacheGroup, name: str, kind: str, cache: Any, num_blocks: int
-) -> Layer:
-    """In its own order where that is known and each token has a row. Else as opaque pages."""
+) -> Layer | None:
+    """None unless the order of the layer's bytes is known, and each token has a row."""
     spec = group.specs[name]
     if group.dcp_size == 1 and versions.tokens_per_row(spec) <= 1:
         describe_layer = FORMATS[vllm_config.device_config.device_type]
         layer = describe_layer(vllm_config, name, kind, spec, cache, num_blocks)
         if layer and all(view.tokens in (None, group.block_size) for view in layer.views):
             return layer
-    return opaque.describe_layer(vllm_config, name, spec, cache, num_blocks)
+    return None
 
 
 def _kind(group: versions.CacheGroup, spec: Any) -> str:

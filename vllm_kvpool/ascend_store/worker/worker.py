@@ -7,21 +7,27 @@ from contextlib import suppress
 from queue import Empty
 from typing import Any, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
+from vllm_kvpool.ascend_store import old_drivers
 from vllm_kvpool.ascend_store.engine import fingerprint, versions
-from vllm_kvpool.ascend_store.messages import Answer, Hello, Plan, Query, Report
+from vllm_kvpool.ascend_store.messages import Answer, Band, Hello, Plan, Query, Report
 from vllm_kvpool.ascend_store.rpc import LookupServer
 from vllm_kvpool.ascend_store.worker import devices, presence, tensors
 from vllm_kvpool.ascend_store.worker.lora import Adapters
+from vllm_kvpool.ascend_store.worker.self_test.steps import SelfTest
 from vllm_kvpool.config import Settings
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.eviction.exchange import Exchange
 from vllm_kvpool.format.header import Labels
 from vllm_kvpool.format.keys import OlderFingerprint, OlderPrefix, pool_prefix, tagged_prefix
 from vllm_kvpool.memory.device import Fence
+from vllm_kvpool.memory.layout import ObjectLayout
 from vllm_kvpool.metrics import Recorder
-from vllm_kvpool.transfer import open_transfers
+from vllm_kvpool.transfer import build_transfers
 from vllm_kvpool.transfer.breaker import StoreState
 from vllm_kvpool.transfer.guarded import GuardedStore
+from vllm_kvpool.transfer.guarded.probe import new_test_key
 from vllm_kvpool.transfer.identity.reader import PoolIdentity
 from vllm_kvpool.transfer.jobs import Job, LoadJob, Result, SaveJob
 from vllm_kvpool.transfer.retention.sweeper import Sweeper
@@ -35,7 +41,7 @@ JobT = TypeVar("JobT", bound=Job)
 # How long a step of an idle engine waits for a load to end. A new request may have to wait as long,
 # so it is about one step of decoding.
 IDLE_WAIT_S = 0.03
-DRAIN_S = 2.0  # how long an engine that is shutting down waits for its last jobs
+DRAIN_S = 2.0  # how long an engine that is about to close its links waits for its last jobs
 
 
 class EndedLoads(NamedTuple):
@@ -49,8 +55,8 @@ class EndedLoads(NamedTuple):
 class Worker:
     """One rank's side of the connector.
 
-    Only the model's thread calls it, and it never waits while a request runs. After `register`,
-    each step calls `begin_step`, `start_loads`, `start_saves`, `collect` and `report` in turn.
+    Only the model's thread calls it, and it never waits while a request runs. After `register` and
+    `start`, each step calls `begin_step`, `start_loads`, `start_saves`, `collect` and `report`.
     """
 
     def __init__(self, vllm_config: Any, kv_cache_config: Any, settings: Settings) -> None:
@@ -70,6 +76,8 @@ class Worker:
         backend = open_backend(settings.backends, context, self._device)
         self._recorder = Recorder()
         self._store = GuardedStore(backend, self._recorder)
+        for tier in tier_stores(self._store):
+            old_drivers.check_role(vllm_config, settings.role, tier.backend)
         self._object_format = devices.choose_format(backend, settings)
         needs_sleep_hooks = (
             self._object_format == "zero_copy" and vllm_config.model_config.enable_sleep_mode
@@ -83,7 +91,10 @@ class Worker:
         if vllm_config.lora_config:
             self.adapters.watch()
 
-        self._transfers: Transfers | None = None  # until `register`
+        self._caches: dict[str, Any] = {}
+        self._unsent_hello: Hello | None = None  # from `register` until `start`
+        self._transfers: Transfers | None = None  # until `start`
+        self._connects_after_forward = False
         self._lookup_server: LookupServer | None = None  # on rank 0, from the first step
         self._exchange: Exchange | None = None  # on rank 0, if the store has a history
         self._sweepers: list[Sweeper] = []  # one for each tier that has expiring objects
@@ -95,33 +106,39 @@ class Worker:
         self._reported_state: StoreState | None = None
 
     def register(self, caches: dict[str, Any]) -> None:
-        """Take the KV tensors by layer name, connect to the store, and prepare the hello."""
-        config = self._vllm_config
-        settings = self._settings
-        repack = self._object_format == "staged"  # only the host can cut blocks by head cheaply
-        built = tensors.build_layouts(
-            config, self._kv_cache_config, caches, settings, repack=repack
-        )
+        """Take the KV tensors by layer name, and refuse what the pool cannot serve."""
+        config, settings = self._vllm_config, self._settings
+        self._caches = caches
+        self._build_layouts()
         parts = fingerprint.fingerprint_parts(config, settings, self._rank)
         older_parts = fingerprint.older_parts(config, settings) if self._rank == 0 else {}
         parts["transfer"] = self._object_format
         if self._object_format == "sealed":  # release 0.1.0 ran such an engine with zero copy
             older_parts["transfer"] = "zero_copy"
-        self._transfers = open_transfers(
-            self._store,
-            [layout for layout, _ in built],
-            self._device,
-            self._recorder,
-            labels=Labels(str(config.model_config.served_model_name), settings.namespace),
-            staging_bytes=settings.staging_bytes,
-            object_format=self._object_format,
-        )
-        bands = [band for _, band in built]
-        for tier in tier_stores(self._store):  # again, since connecting can tell a store more
-            settings.check_expiry(tier.backend)
-        keepers = [store for store in tier_stores(self._store) if store.backend.keeps_expiry]
-        self._sweepers = self._sweepers or [Sweeper(store, self._recorder) for store in keepers]
-        self._report.hellos.append(Hello(self._rank, bands, parts, older_parts, bool(keepers)))
+        self._unsent_hello = Hello(self._rank, [], parts, older_parts)
+
+    def start(self) -> None:
+        """Test the copies, connect to the store and say hello, unless that is done.
+
+        This comes after the warm-up. A store's set-up can fail while a graph is captured, and
+        vllm-ascend ends the warm-up by moving each page that the rank has mapped to its NUMA node.
+        """
+        if (hello := self._unsent_hello) is None:
+            return
+        self._unsent_hello = None
+        bands, is_sound = self._build_and_test()
+        assert self._transfers is not None
+        tiers = tier_stores(self._store)
+        has_peers = self._vllm_config.parallel_config.world_size > 1
+        test_key = new_test_key(self._store.backend.context.rank)
+        for tier in tiers:
+            tier.require_self_test(test_key if has_peers else None)
+        if is_sound:  # else the store stays down
+            self._connect()
+        keepers = [tier for tier in tiers if tier.backend.keeps_expiry]
+        self._sweepers = [Sweeper(tier, self._recorder) for tier in keepers]
+        hello = replace(hello, bands=bands, keeps_expiry=bool(keepers), test_key=test_key)
+        self._report.hellos.append(hello)
         if self._rank == 0:
             store = self._store.backend.describe()
             logger.info("kvpool backend: %s; %s", store, self._transfers.mover.describe())
@@ -136,17 +153,20 @@ class Worker:
             self._transfers.mover.wake()
 
     def begin_step(self, plan: Plan) -> None:
+        self.start()  # if the plugin has not, as when a module path names the connector
         # vLLM 0.23 does not ask for saves in a step with no forward, so some may be left over.
         self.start_saves()
         self._plan = plan
         self._unstarted_saves = plan.saves
         if self._rank == 0 and self._lookup_server is None:
             self._lookup_server = LookupServer(plan.lookup_address, self._answer)
-            # No sooner, since it may use the device, which would break the capture of a graph.
             if self._settings.owns_handoff and self._settings.role != "kv_both":
                 self._identity.start_reading()
         if self._exchange:
             self._exchange.share(plan.visits)
+        if len(plan.test_keys) > 1:
+            for tier in tier_stores(self._store):
+                tier.read_from_peer(plan.test_keys[self._rank - 1])
 
     def start_loads(self) -> None:
         self._start(self._start_load, self._plan.loads)
@@ -154,6 +174,9 @@ class Worker:
     def start_saves(self) -> None:
         """Called once the step's KV writes, the drafter's too, are queued on the device."""
         assert self._transfers is not None
+        if self._connects_after_forward and self._plan.runs_model:
+            self._connects_after_forward = False
+            self._store.open_after(self._device.fence(), self._transfers.mover.register_memory)
         saves = self._unstarted_saves
         self._unstarted_saves = []
         self._start(self._transfers.save, saves)
@@ -182,6 +205,8 @@ class Worker:
 
     def report(self) -> Report | None:
         """What is new since the last call; None if nothing is."""
+        if self._transfers is None:
+            return None
         report = self._report
         self._report = Report()
         state = self._store.health
@@ -195,13 +220,22 @@ class Worker:
         is_empty = report == self._report
         return None if is_empty else report
 
+    def drain(self) -> None:
+        """Give the running jobs a moment to end. Their results are left for `collect`."""
+        if self._transfers is None:
+            return
+        results = self._transfers.results
+        deadline = time.monotonic() + DRAIN_S
+        ended = []
+        with suppress(Empty):
+            for _ in self._running:
+                ended.append(results.get(timeout=max(0.0, deadline - time.monotonic())))
+        for result in ended:
+            results.put(result)
+
     def close(self) -> None:
-        """Give the running jobs a moment to end, and disconnect."""
+        self.drain()
         if self._transfers:
-            deadline = time.monotonic() + DRAIN_S
-            with suppress(Empty):
-                for _ in self._running:
-                    self._transfers.results.get(timeout=max(0.0, deadline - time.monotonic()))
             self._transfers.close()
         if self._lookup_server:
             self._lookup_server.close()
@@ -212,13 +246,54 @@ class Worker:
         self._identity.close()
         self._store.close()
 
+    def _build_layouts(self, **checks: tensors.OrderCheck) -> list[tuple[ObjectLayout, Band]]:
+        config, caches = self._vllm_config, self._caches
+        repack = self._object_format == "staged"  # only the host can cut blocks by head cheaply
+        return tensors.build_layouts(
+            config, self._kv_cache_config, caches, self._settings, repack=repack, **checks
+        )
+
+    def _build_and_test(self) -> tuple[list[Band], bool]:
+        """Build the data path. Returns its bands, and whether it has passed the self-test."""
+        self_test = SelfTest(self._vllm_config, self._rank)
+        has_layouts = True
+        try:
+            built = self._build_layouts(confirms_order=self_test.confirms_order)
+        except (ConfigError, RuntimeError) as error:  # no opaque pages either, or torch has failed
+            self_test.log_failure(f'at the step "byte order": {error}')
+            built, has_layouts = self._build_layouts(), False
+        layouts = [layout for layout, _ in built]
+        model_name = str(self._vllm_config.model_config.served_model_name)
+        self._transfers = build_transfers(
+            self._store,
+            layouts,
+            self._device,
+            self._recorder,
+            labels=Labels(model_name, self._settings.namespace),
+            staging_bytes=self._settings.staging_bytes,
+            object_format=self._object_format,
+        )
+        is_sound = has_layouts and self_test.passes(layouts, self._device, self._transfers)
+        return [band for _, band in built], is_sound
+
+    def _connect(self) -> None:
+        assert self._transfers is not None
+        stores = [tier.backend for tier in tier_stores(self._store)]
+        if any(old_drivers.must_connect_late(self._vllm_config, store) for store in stores):
+            logger.info(
+                "kvpool connects after the first request has begun, as this model needs with a "
+                "driver before HDK %s. Until then the store counts as down",
+                old_drivers.FIRST_GOOD_DRIVER,
+            )
+            self._connects_after_forward = True
+            return
+        self._store.open(self._transfers.mover.register_memory)
+        for store in stores:  # again, since connecting can tell a store more
+            self._settings.check_expiry(store)
+
     def _start_exchange(self) -> None:
         store = self._store
-        if (
-            self._settings.saves
-            and not self._exchange
-            and (history := store.backend.open_history())
-        ):
+        if self._settings.saves and (history := store.backend.open_history()):
             timeout_s = store.timeout("touch").seconds
             self._exchange = Exchange(history, timeout_s, lambda: store.admits("exists"))
 

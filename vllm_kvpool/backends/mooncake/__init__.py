@@ -16,6 +16,7 @@ from vllm_kvpool.backends._confirm import confirm_puts
 from vllm_kvpool.backends._native import NativeClient, in_batches, require
 from vllm_kvpool.backends.base import (
     Context,
+    DeviceLink,
     Entry,
     Loan,
     Outcome,
@@ -123,6 +124,11 @@ class MooncakeBackend(ZeroCopyBackend):
         where = f"mooncake at {config.master_server_address} over {config.protocol}"
         lent = format_size(config.global_segment_size)
         return f"{where}, each rank lending {lent}" if self.context.serving else where
+
+    def device_link(self) -> DeviceLink | None:
+        if self._ascend is None:
+            return None
+        return DeviceLink.FABRIC if self._ascend.uses_fabric_memory else DeviceLink.OTHER
 
     def choose_zero_copy(self, asked: bool | None) -> bool:
         if asked and not self._ascend:

@@ -7,6 +7,7 @@ from vllm_kvpool import _acl, _copy, plugin
 from vllm_kvpool.ascend_store.engine import features
 from vllm_kvpool.cli.doctor.findings import Finding, Findings
 from vllm_kvpool.errors import ConfigError
+from vllm_kvpool.memory import driver
 
 _MOONCAKES = [f"mooncake-transfer-engine{end}" for end in ("", "-npu", "-non-cuda", "-cuda13")]
 _OTHER_STORES = ("openyuanrong-datasystem", "memcache-hybrid", "obstore")
@@ -89,4 +90,4 @@ def check_extensions() -> Findings:
             yield Finding("acl", "ok", "not found, and not needed without vllm-ascend")
     else:
         copies = "batched copies" if runtime.batches else "single copies (CANN 8.5 batches them)"
-        yield Finding("acl", "ok", f"{runtime.name}, with {copies}")
+        yield Finding("acl", "ok", f"{runtime.name}, with {copies}; {driver.describe()}")

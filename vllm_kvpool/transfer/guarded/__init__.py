@@ -13,22 +13,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from vllm_kvpool.backends.base import (
-    Backend,
-    Loan,
-    Outcome,
-    Runs,
-    Span,
-    ZeroCopyBackend,
-    address_of,
-)
+from vllm_kvpool.backends.base import Backend, Loan, Outcome, Runs, ZeroCopyBackend
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.logs import ThrottledWarnings
 from vllm_kvpool.memory.buffers import BufferPool, Lease
+from vllm_kvpool.memory.device import Device, Fence
 from vllm_kvpool.metrics import Metric, Operation, Recorder
 from vllm_kvpool.transfer.breaker import STRIKES_PER_TIMEOUT, Breaker, StoreState
 from vllm_kvpool.transfer.guarded.lanes import Flight, Lane
-from vllm_kvpool.transfer.guarded.probe import SICK, TEST_OBJECT_BYTES, Probe
+from vllm_kvpool.transfer.guarded.probe import SICK, TEST_OBJECT_BYTES, Probe, Scratch
 from vllm_kvpool.transfer.guarded.unreadable import UnreadableKeys
 
 T = TypeVar("T")
@@ -113,21 +106,36 @@ class GuardedStore:
         self.spare: memoryview | None = None  # registered memory, for the store's identity alone
         self.moves_spans = False  # and so `spare` may be the device's
 
-    def use_buffers(self, pool: BufferPool, scratch: memoryview, *, as_spans: bool = False) -> None:
+    def use_buffers(
+        self, pool: BufferPool, scratch: memoryview, *, on_device: Device | None = None
+    ) -> None:
         """Name the pool that `take_buffer` leases from.
 
         `scratch` is `SCRATCH_BYTES` of registered memory outside the pool, with which the probe
-        tests reads. `as_spans` says that objects move by `get_spans` and `put_spans`.
+        tests reads. If both lie `on_device`, objects move by `get_spans` and `put_spans`.
         """
         self._buffers = pool
-        self.moves_spans = as_spans
+        self.moves_spans = on_device is not None
         scratch, self.spare = scratch[:TEST_OBJECT_BYTES], scratch[TEST_OBJECT_BYTES:]
-        self._probe.scratch = Span(address_of(scratch), len(scratch)) if as_spans else scratch
+        self._probe.scratch = Scratch(scratch, on_device)
+
+    def require_self_test(self, key_for_peer: str | None) -> None:
+        """Before `open`: the store counts as down until a test object has come back right.
+
+        Another is then left under `key_for_peer`, for a rank that calls `read_from_peer`.
+        """
+        self._probe.owes_self_test = True
+        self._probe.key_for_peer = key_for_peer
+
+    def read_from_peer(self, key: str) -> None:
+        """Have the probe read another rank's test object. Does not wait."""
+        self._probe.key_of_peer = key
+        self._breaker.on_doubt()
 
     def open(self, *setup: Callable[[], None]) -> None:
         """Connect and run `setup`: now if the store answers in time, else as soon as it does."""
         self._probe.connect_steps.extend((self.backend.connect, *setup))
-        attempt = self._probe.lane.spawn(self._probe.connect)
+        attempt = self._probe.lane.spawn(self._probe.connect_and_test)
         try:
             attempt.result(self.timeout("connect").seconds)
         except ConfigError:
@@ -138,9 +146,14 @@ class GuardedStore:
         else:
             self._breaker.on_connected()
 
+    def open_after(self, fence: Fence, *setup: Callable[[], None]) -> None:
+        """As `open`, on another thread and behind the device's work. Every error is an outage."""
+        self._probe.connect_steps.extend((fence, self.backend.connect, *setup))
+        self._breaker.connect_by_probing()
+
     def close(self) -> None:
         self._breaker.close()
-        futures.wait([self._probe.lane.spawn(self.backend.close)], CLOSE_S)
+        futures.wait([self._probe.lane.spawn(self._probe.close)], CLOSE_S)
         for lane in (self._probe.lane, *self._lanes.values()):
             lane.close()
 

@@ -15,6 +15,20 @@ T = TypeVar("T")
 ONE_KEYS_SHARE = 0.25
 
 
+def spawn(threads: DaemonPool, function: Callable[[], T]) -> "futures.Future[T]":
+    future: futures.Future[T] = futures.Future()
+
+    def task() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function())
+            except Exception as error:
+                future.set_exception(error)
+
+    threads.submit(task)
+    return future
+
+
 class Flight:
     """A call while it is inside the backend."""
 
@@ -37,17 +51,7 @@ class Lane:
         self._flights: list[Flight] = []  # guarded by `_changed`
 
     def spawn(self, function: Callable[[], T]) -> "futures.Future[T]":
-        future: futures.Future[T] = futures.Future()
-
-        def task() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function())
-                except Exception as error:
-                    future.set_exception(error)
-
-        self._threads.submit(task)
-        return future
+        return spawn(self._threads, function)
 
     def close(self) -> None:
         self._threads.close()

@@ -4,8 +4,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
+from contextlib import suppress
+from typing import NamedTuple
 
-from vllm_kvpool.backends.base import Backend, Outcome, Span, ZeroCopyBackend
+from vllm_kvpool.backends.base import Backend, Outcome, Span, ZeroCopyBackend, address_of
+from vllm_kvpool.memory.device import Device
+from vllm_kvpool.memory.patterns import WrongBytes, expect_bytes, pattern
 from vllm_kvpool.transfer.guarded.lanes import Lane
 
 PROBE_KEY = "kvpool-probe"  # never stored; the keys of test objects start with it
@@ -14,6 +18,45 @@ SCRATCH_BYTES = 2 * TEST_OBJECT_BYTES  # for a test object, and for the store's 
 TRIES = 3  # failures in a row that fail the probe. One timeout does too
 MAX_HUNG_READS = 3  # past which the probe waits for those, so a hung store collects no threads
 SICK = (Outcome.ABANDONED, Outcome.FAILED, Outcome.FULL)
+
+
+def new_test_key(rank: int) -> str:
+    return f"{PROBE_KEY}-{rank}-{time.time_ns():x}"
+
+
+class Scratch(NamedTuple):
+    """Registered memory for test objects. Late bytes there cost one more try at most."""
+
+    memory: memoryview
+    device: Device | None  # whose memory it is, if not the host's
+
+    def put(self, backend: Backend, key: str) -> list[Outcome]:
+        self._write(pattern(key, len(self.memory)))
+        if self.device is None:
+            return backend.put([key], [self.memory], [time.time_ns()])
+        assert isinstance(backend, ZeroCopyBackend)
+        return backend.put_spans([key], [[self._span()]])
+
+    def get(self, backend: Backend, key: str) -> list[Outcome]:
+        """Raises `WrongBytes` unless the object is what `put` writes, or does not arrive."""
+        self._write(bytes(len(self.memory)))
+        if self.device is None:
+            outcomes = backend.get([key], [self.memory])
+        else:
+            assert isinstance(backend, ZeroCopyBackend)
+            outcomes = backend.get_spans([key], [[self._span()]])
+        if outcomes == [Outcome.DAMAGED]:
+            raise WrongBytes(f"the test object {key} came back damaged")
+        if outcomes == [Outcome.OK]:
+            found = (self.device or Device()).read([self.memory])
+            expect_bytes(found, pattern(key, len(self.memory)), f"the test object {key}")
+        return outcomes
+
+    def _write(self, data: bytes) -> None:
+        (self.device or Device()).write([self.memory], data)
+
+    def _span(self) -> Span:
+        return Span(address_of(self.memory), len(self.memory))
 
 
 class Probe:
@@ -27,14 +70,30 @@ class Probe:
         # Besides the reads: one write, one attempt to connect, and `close`.
         self.lane = Lane("probe", MAX_HUNG_READS + 3, backend.context.enter_thread)
         self.connect_steps: deque[Callable[[], None]] = deque()  # those that have yet to succeed
-        # Registered memory for test objects. Nobody uses its bytes, so late ones do no harm.
-        # Without it, only lookups are tested.
-        self.scratch: memoryview | Span | None = None
+        self.scratch: Scratch | None = None  # without it, only lookups are tested
+        # Until the next three are done with, every probe tests reads. A rank's own objects may
+        # lie in its own memory, so only another rank's show that the link works.
+        self.owes_self_test = False
+        self.key_for_peer: str | None = None  # to be put
+        self.key_of_peer: str | None = None  # to be read, and then removed
+        self._left_for_peer: str | None = None
         self._reads: list[futures.Future[list[Outcome]]] = []
         self._write: futures.Future[list[Outcome]] | None = None
         self._stored_key: str | None = None  # a test object that has yet to be removed
 
-    def connect(self) -> None:
+    def connect_and_test(self) -> None:
+        self._connect()
+        if self.owes_self_test and (cause := self.failure(test_reads=True)):
+            raise OSError(cause)
+
+    def close(self) -> None:
+        """Remove the test objects that may be left, and close the backend."""
+        if keys := [key for key in (self._stored_key, self._left_for_peer) if key]:
+            with suppress(Exception):
+                self._backend.remove(keys)
+        self._backend.close()
+
+    def _connect(self) -> None:
         while self.connect_steps:
             self.connect_steps[0]()
             self.connect_steps.popleft()
@@ -45,8 +104,10 @@ class Probe:
         for _ in range(TRIES):
             try:
                 if self.connect_steps:
-                    self.lane.spawn(self.connect).result()
-                self._test(test_reads)
+                    self.lane.spawn(self._connect).result()
+                self._test(test_reads or self.owes_self_test or self.key_of_peer is not None)
+            except WrongBytes as error:
+                cause = f'kvpool self-test failed at the step "store": {error}'
             except Exception as error:
                 cause = str(error) or repr(error)
                 if self.connect_steps or isinstance(error, TimeoutError):
@@ -58,17 +119,31 @@ class Probe:
     def _test(self, test_reads: bool) -> None:
         context = self._backend.context
         self._read("exists", lambda: self._backend.exists([PROBE_KEY]), context.connect_timeout_s)
-        if not test_reads or self.scratch is None:
-            return
-        self._read("get", lambda: self._get(PROBE_KEY), context.transfer_timeout_s)
+        if test_reads and self.scratch:
+            self._test_own_object()
+            self._trade_with_peers()
+        self.owes_self_test = False
+
+    def _test_own_object(self) -> None:
+        self._get(PROBE_KEY)
         # Where no new object can be stored, one that could not be read earlier is tried again.
         # If there is none, the store's answer for the absent key is all that can be known.
-        new_key = f"{PROBE_KEY}-{context.rank}-{time.time_ns():x}"
+        new_key = new_test_key(self._backend.context.rank)
         if self._wrote(lambda: self._replace_test_object(new_key)) or self._stored_key:
             key = self._stored_key or new_key
-            self._read("get", lambda: self._get(key), context.transfer_timeout_s)
+            self._get(key)
             self._stored_key = None
             self._wrote(lambda: self._backend.remove([key]))
+
+    def _trade_with_peers(self) -> None:
+        """An absent object shows nothing: a tier may be one host's own, or take no writes."""
+        if own_key := self.key_for_peer:
+            self.key_for_peer, self._left_for_peer = None, own_key
+            self._wrote(lambda: self._put(own_key))
+        if peers_key := self.key_of_peer:
+            self._get(peers_key)
+            self.key_of_peer = None
+            self._wrote(lambda: self._backend.remove([peers_key]))
 
     def _read(self, operation: str, call: Callable[[], list[Outcome]], timeout_s: float) -> None:
         self._reads = [read for read in self._reads if not read.done()]
@@ -98,13 +173,10 @@ class Probe:
         return outcomes
 
     def _put(self, key: str) -> list[Outcome]:
-        if isinstance(self.scratch, memoryview):
-            return self._backend.put([key], [self.scratch], [time.time_ns()])
-        assert self.scratch and isinstance(self._backend, ZeroCopyBackend)
-        return self._backend.put_spans([key], [[self.scratch]])
+        assert self.scratch
+        return self.scratch.put(self._backend, key)
 
-    def _get(self, key: str) -> list[Outcome]:
-        if isinstance(self.scratch, memoryview):
-            return self._backend.get([key], [self.scratch])
-        assert self.scratch and isinstance(self._backend, ZeroCopyBackend)
-        return self._backend.get_spans([key], [[self.scratch]])
+    def _get(self, key: str) -> None:
+        scratch, backend = self.scratch, self._backend
+        assert scratch
+        self._read("get", lambda: scratch.get(backend, key), backend.context.transfer_timeout_s)

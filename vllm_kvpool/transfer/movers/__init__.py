@@ -4,14 +4,18 @@ staged.py     through buffers in host memory, with checksums
 borrowed.py   the same objects, straight to and from memory that the store lends
 sealed.py     through buffers in device memory, with seals
 zero_copy.py  the store reads and writes KV itself
+
+paths.py has their copies alone, for the self-test.
 """
 
 from collections.abc import Callable, Generator, Iterable
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from vllm_kvpool.backends.base import Outcome
 from vllm_kvpool.memory.layout import ObjectLayout
 from vllm_kvpool.transfer.chunks import Chunk
+from vllm_kvpool.transfer.movers.paths import HostPath
 
 # Each chunk that was tried, in order, with an outcome for each of its pending keys. A mover may
 # give a chunk in several parts.
@@ -33,6 +37,9 @@ class Mover(Protocol):
 
     def blocks_per_chunk(self, layout: ObjectLayout) -> int:
         """The most blocks that `load` and `save` take in one chunk."""
+
+    def test_path(self, layout: ObjectLayout, num_tokens: int) -> AbstractContextManager[HostPath]:
+        """Lends its buffers to the self-test. No job has started yet."""
 
     def register_memory(self) -> None:
         """Tell the backend, once it has connected, which memory it will read and write."""

@@ -10,21 +10,25 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 
 from vllm_kvpool.backends.base import Loan, Outcome, address_of
 from vllm_kvpool.format.header import HEADER_BYTES, Labels
 from vllm_kvpool.memory.device import Device
 from vllm_kvpool.memory.layout import ObjectLayout
+from vllm_kvpool.memory.patterns import WrongBytes
 from vllm_kvpool.transfer.chunks import Chunk
 from vllm_kvpool.transfer.guarded import Call, GuardedStore
+from vllm_kvpool.transfer.guarded.probe import TEST_OBJECT_BYTES, new_test_key
 from vllm_kvpool.transfer.movers import Moves
+from vllm_kvpool.transfer.movers.paths import HostPath
 from vllm_kvpool.transfer.movers.staged import (
     StagedMover,
     gather_objects,
     scatter_objects,
     staged_block_bytes,
 )
+from vllm_kvpool.transfer.tiers import tier_stores
 
 logger = logging.getLogger("vllm.kvpool")
 
@@ -62,6 +66,10 @@ class BorrowedMover:
         num_staged = self._staged.blocks_per_chunk(layout)
         return num_staged * max(1, CHUNK_BYTES // (num_staged * staged_block_bytes(layout)))
 
+    def test_path(self, layout: ObjectLayout, num_tokens: int) -> AbstractContextManager[HostPath]:
+        """The store's memory is tested once it is pinned."""
+        return self._staged.test_path(layout, num_tokens)
+
     def register_memory(self) -> None:
         self._staged.register_memory()
         self._device_can_borrow()  # so that no job has to wait while memory is pinned
@@ -96,7 +104,10 @@ class BorrowedMover:
     def _pin(self, memory: memoryview) -> bool:
         try:
             self._device.pin(memory)
-        except RuntimeError as error:
+            self._check_reach()
+        except (RuntimeError, OSError) as error:
+            if isinstance(error, WrongBytes):
+                logger.warning('kvpool self-test falls back at the step "lent memory": %s', error)
             logger.warning(
                 "kvpool stages its copies, since the NPU cannot use the store's memory: %s (%s)",
                 error,
@@ -104,6 +115,20 @@ class BorrowedMover:
             )
             return False
         return True
+
+    def _check_reach(self) -> None:
+        """Copy to and from room that is never published."""
+        lender = tier_stores(self._store)[0].backend
+        if not lender.lends_for_writes:
+            raise RuntimeError("the store lends no room in which to test it")
+        key = new_test_key(lender.context.rank)
+        (loan,) = lender.borrow_room([key], [TEST_OBJECT_BYTES], [time.time_ns()])
+        if not isinstance(loan, Loan):
+            raise RuntimeError(f"the store has no room in which to test it ({loan.value})")
+        try:
+            self._device.check_reach(loan.memory)
+        finally:
+            lender.give_back([loan])
 
     def _load(self, chunks: Iterable[Chunk], deadline: float) -> Moves:
         """Unlent blocks in a row are staged together, so that the store never waits for a call."""

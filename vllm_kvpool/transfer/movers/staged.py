@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from vllm_kvpool.transfer.chunks import Chunk
 from vllm_kvpool.transfer.guarded import Call, GuardedStore
 from vllm_kvpool.transfer.guarded.probe import SCRATCH_BYTES
 from vllm_kvpool.transfer.movers import Moves
+from vllm_kvpool.transfer.movers.paths import DevicePath, HostPath
 
 CHUNK_BYTES = 8 << 20  # enough to hide Python's share of the time, little enough to stay in cache
 MIN_SLOTS = 4  # a slot is the room for one chunk in the buffer pool
@@ -72,7 +74,8 @@ class StagedMover:
         memory = self._allocate(device, pool_bytes + SCRATCH_BYTES)
         self._span = Span(address_of(memory), len(memory))  # the buffers, and the probe's scratch
         self.buffers = BufferPool(memory[:pool_bytes])
-        store.use_buffers(self.buffers, memory[pool_bytes:], as_spans=self._moves_spans)
+        owner = device if self._moves_spans else None
+        store.use_buffers(self.buffers, memory[pool_bytes:], on_device=owner)
         self._device = device
         self._store = store
         self._labels = labels
@@ -91,6 +94,17 @@ class StagedMover:
 
     def blocks_per_chunk(self, layout: ObjectLayout) -> int:
         return self._slot_bytes // staged_block_bytes(layout)
+
+    @contextmanager
+    def test_path(self, layout: ObjectLayout, num_tokens: int) -> Iterator[HostPath]:
+        slot = self.buffers.take(self._slot_bytes)
+        assert slot is not None
+        try:
+            buffers = slot.carve(layout.copy_plan.sizes(num_tokens))
+            path_class = DevicePath if self._moves_spans else HostPath
+            yield path_class(self._device, layout, num_tokens, buffers)
+        finally:
+            slot.release()
 
     def register_memory(self) -> None:
         self._store.backend.register(self._span)

@@ -2,15 +2,18 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from vllm_kvpool.backends.base import Outcome, Runs
 from vllm_kvpool.memory import buffers
+from vllm_kvpool.memory.device import Device
 from vllm_kvpool.memory.layout import ObjectLayout, used_memory
 from vllm_kvpool.transfer.chunks import Chunk
 from vllm_kvpool.transfer.guarded import Call, GuardedStore
 from vllm_kvpool.transfer.movers import Moves
+from vllm_kvpool.transfer.movers.paths import HostPath
 from vllm_kvpool.transfer.movers.staged import staged_block_bytes
 from vllm_kvpool.transfer.threads import DaemonPool
 
@@ -25,8 +28,11 @@ class ZeroCopyMover:
     does not end, and so keeps its blocks, until that call can no longer touch them.
     """
 
-    def __init__(self, layouts: Sequence[ObjectLayout], store: GuardedStore) -> None:
+    def __init__(
+        self, layouts: Sequence[ObjectLayout], device: Device, store: GuardedStore
+    ) -> None:
         store.zero_copy_backend.check_spans(max(map(_most_runs, layouts), default=0))
+        self._device = device
         self._store = store
         self._kv_memory = used_memory(view for layout in layouts for view in layout.views)
         # By job id. Only a job's own thread uses its entry.
@@ -52,6 +58,16 @@ class ZeroCopyMover:
 
     def blocks_per_chunk(self, layout: ObjectLayout) -> int:
         return max(1, CHUNK_BYTES // staged_block_bytes(layout))
+
+    @contextmanager
+    def test_path(self, layout: ObjectLayout, num_tokens: int) -> Iterator[HostPath]:
+        """The pool copies nothing here, but the store gets the same addresses and fences."""
+        (num_bytes,) = layout.copy_plan.sizes(num_tokens)
+        memory = self._device.allocate(num_bytes)
+        try:
+            yield HostPath(self._device, layout, num_tokens, [memory])
+        finally:
+            self._device.free(memory)
 
     def register_memory(self) -> None:
         with self._registration:

@@ -1,0 +1,158 @@
+"""A family's real workers on the mock NPU, with the test in the scheduler's place."""
+
+import itertools
+import time
+import uuid
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from unittest import mock
+
+import torch
+
+from testkit.families import FAMILIES
+from testkit.npu.mock_npu import mock_npu
+from testkit.npu.npu_rank import wait_until
+from testkit.npu.torch_on_mock import TorchOnMock
+from vllm_kvpool import config
+from vllm_kvpool.ascend_store.messages import Plan, Report
+from vllm_kvpool.ascend_store.scheduler.workers import Workers
+from vllm_kvpool.ascend_store.worker import worker
+from vllm_kvpool.backends.base import ZeroCopyBackend
+from vllm_kvpool.backends.file import FileBackend
+from vllm_kvpool.transfer.jobs import GroupBlocks, LoadJob, SaveJob
+
+_ids = itertools.count()
+
+
+class Model:
+    """An engine's config and its plan of the KV cache, with as little memory as the host allows."""
+
+    def __init__(self, family, role="kv_both", **settings):
+        self.family = FAMILIES[family] if isinstance(family, str) else family
+        # The host allows some caches only beside a connector that it knows to move whole pages.
+        transfer = {"kv_connector": "AscendStoreConnector", "kv_role": role}
+        transfer["kv_connector_extra_config"] = {"backend": "memcache"}
+        has_tiny_blocks = self.family.checkpoint["model_type"] == "deepseek_v4"
+        small = {"max_model_len": 128, "blocks": 128 if has_tiny_blocks else 16}
+        self.config = self.family.vllm_config(transfer, **small | settings)
+        self.cache_configs = self.family.plan(self.config)
+        self.ranks = self.family.ranks(self.config)
+        self.groups = self.cache_configs[0].kv_cache_groups
+        self.layers = self.config.compilation_config.static_forward_context
+
+
+class DeviceFiles(FileBackend, ZeroCopyBackend):
+    """Files that are read and written from device memory, so that transfers are sealed."""
+
+    def choose_zero_copy(self, asked):
+        return True
+
+    def register_kv(self, memory):
+        raise AssertionError("the store must see only the sealed buffers")
+
+    def unregister_kv(self): ...
+
+    def put_spans(self, keys, spans):
+        return self.put(keys, self._windows(spans), [time.time_ns()] * len(keys))
+
+    def get_spans(self, keys, spans):
+        return self.get(keys, self._windows(spans))
+
+    def _windows(self, spans):
+        return [memoryview(torch.npu.window(*span)).cast("B") for (span,) in spans]
+
+
+class Rank:
+    """One worker. Every byte of its KV memory starts as `canary`."""
+
+    def __init__(self, npu, model, place, cache_config, canary):
+        def allocate(size, dtype):
+            return npu.tensor(size * dtype.itemsize).view(dtype)
+
+        self.npu, self.model, self.place, self.cache_config = npu, model, place, cache_config
+        self.caches, backing = model.family.allocate(model.config, cache_config, place, allocate)
+        self.memory = [npu.peek(tensor).view(torch.uint8) for tensor in backing]
+        for tensor in self.memory:
+            tensor.fill_(canary)
+
+    def start(self, settings):
+        with self.model.family.as_worker(self.model.config, self.place):
+            self.worker = worker.Worker(self.model.config, self.cache_config, settings)
+            self.worker.register(self.caches)
+            with TorchOnMock(self.npu):
+                self.worker.start()
+
+    def pages(self, name, block_id):
+        """A block of each of the layer's tensors, as integers that a test may read and write."""
+        cache = self.caches[name]
+        tensors = [cache] if isinstance(cache, torch.Tensor) else cache
+        integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+        return [
+            self.npu.peek(tensor.view(integers[tensor.element_size()])).unflatten(
+                0, (self.cache_config.num_blocks, -1)
+            )[block_id]
+            for tensor in tensors
+            if tensor.numel()
+        ]
+
+    def run(self, plan):
+        """The failure of the plan's one job, if any."""
+        self.worker.begin_step(plan)
+        self.worker.start_loads()
+        self.worker.start_saves()
+        (result,) = wait_until(self._results)
+        return result.failure
+
+    def _results(self):
+        self.worker.collect()
+        report = self.worker.report()
+        return report.results if report else []
+
+
+class Engine:
+    def __init__(self, ranks):
+        self.ranks = ranks
+        self.workers = Workers(len(ranks), hello_timeout_s=60)
+        self.workers.on_report(Report(hellos=[rank.worker.report().hellos[0] for rank in ranks]))
+        self.fingerprint = self.workers.fingerprint
+        self._address = f"ipc://@kvpool-test-{uuid.uuid4().hex}"
+
+    def save(self, block_ids):
+        """`block_ids` has each group's whole blocks. Returns each rank's failure."""
+        return self._run(saves=[SaveJob(*self._job(block_ids))])
+
+    def load(self, block_ids):
+        return self._run(loads=[LoadJob(*self._job(block_ids), request_id="request")])
+
+    def _run(self, loads=(), saves=()):
+        plan = Plan(self._address, self.fingerprint, list(loads), list(saves))
+        return [rank.run(plan) for rank in self.ranks]
+
+    def _job(self, block_ids):
+        groups = [
+            GroupBlocks(group, range(len(ids)), ids, [bytes([i]) * 16 for i in range(len(ids))])
+            for group, ids in block_ids.items()
+        ]
+        past_every_block = 1 << 20
+        return next(_ids), groups, past_every_block, time.time_ns()
+
+
+@contextmanager
+def pool(folder, *, sealed=False):
+    """Gives a function that starts an engine. Make each `Model` before: this replaces torch.npu."""
+    settings = config.parse({"fs_storage_path": str(folder), "staging_size": "8MB"})
+    with ExitStack() as stack:
+        npu = stack.enter_context(mock_npu())
+        if sealed:
+            backend = mock.patch.object(worker, "open_backend", lambda _, at, __: DeviceFiles(at))
+            stack.enter_context(backend)
+        yield partial(_start_engine, stack, npu, settings)
+
+
+def _start_engine(stack, npu, settings, model, canary=0):
+    ranks = []
+    for place, cache_config in zip(model.ranks, model.cache_configs, strict=True):
+        ranks.append(Rank(npu, model, place, cache_config, canary))
+        ranks[-1].start(settings)
+        stack.callback(ranks[-1].worker.close)
+    return Engine(ranks)

@@ -1,0 +1,69 @@
+"""KV blocks as torch sees them, which owes nothing to the pool's own copies."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from vllm_kvpool.memory.layout import HEAD, TOKEN, View
+
+# Integers copy and compare bit for bit, and every chip has their operators.
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+Block = list[Any]  # a tensor for each view: its kernel blocks, and then the view's axes
+
+
+def block_of(views: Sequence[View], block_id: int) -> Block:
+    """The block's own memory, and not a copy."""
+    return [
+        view.tensor.narrow(0, block_id * view.kernel_blocks, view.kernel_blocks).view(
+            _INTEGER_OF_SIZE[view.tensor.element_size()]
+        )
+        for view in views
+    ]
+
+
+@contextmanager
+def put_back(views: Sequence[View], block_ids: Iterable[int]) -> Iterator[dict[int, Block]]:
+    """Gives copies of the blocks, and restores them at the end: some caches hold static scales."""
+    copies = {
+        block_id: [tensor.clone() for tensor in block_of(views, block_id)] for block_id in block_ids
+    }
+    try:
+        yield copies
+    finally:
+        for block_id, copy in copies.items():
+            for tensor, saved in zip(block_of(views, block_id), copy, strict=True):
+                tensor.copy_(saved)
+
+
+def objects_of(
+    views: Sequence[View], block: Block, num_tokens: int, num_shards: int
+) -> list[bytes]:
+    """What the block's objects should hold, by docs/format.md."""
+    arrays = [tensor.cpu().numpy() for tensor in block]
+    return [
+        b"".join(
+            page[_cut(view, shard, num_shards, num_tokens, number)].tobytes()
+            for view, array in zip(views, arrays, strict=True)
+            for number, page in enumerate(array)
+        )
+        for shard in range(num_shards)
+    ]
+
+
+def _cut(
+    view: View, shard: int, num_shards: int, num_tokens: int, kernel_block: int
+) -> tuple[slice, ...]:
+    """One shard's heads of one kernel block, as far as that lies within `num_tokens`."""
+    index = []
+    for axis in view.tensor_axes:
+        if axis.dim == HEAD:
+            heads = axis.length // num_shards
+            index.append(slice(shard * heads, (shard + 1) * heads))
+        elif axis.dim == TOKEN:
+            index.append(slice(max(0, num_tokens - kernel_block * axis.length)))
+        else:
+            index.append(slice(None))
+    return tuple(index)

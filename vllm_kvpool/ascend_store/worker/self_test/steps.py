@@ -1,0 +1,96 @@
+"""Runs the self-test's steps on one rank's KV, and logs how they ended."""
+
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from vllm_kvpool.ascend_store.engine import versions
+from vllm_kvpool.ascend_store.worker.self_test import order
+from vllm_kvpool.ascend_store.worker.self_test.copies import CopyTest, StepFailed
+from vllm_kvpool.memory import driver
+from vllm_kvpool.memory.device import Device
+from vllm_kvpool.memory.layout import Layer, ObjectLayout
+from vllm_kvpool.sizes import format_size
+from vllm_kvpool.transfer.runner import Transfers
+
+logger = logging.getLogger("vllm.kvpool")
+
+MIN_MARKED_TOKENS = 8  # of a block, so that each mark has a token of its own
+
+
+class SelfTest:
+    """Call `confirms_order` for each layer while the layouts are built, and then `passes`."""
+
+    def __init__(self, vllm_config: Any, rank: int) -> None:
+        self._vllm_config = vllm_config
+        self._rank = rank
+        self._verdicts: dict[object, bool] = {}  # by attention class and byte order
+        self._order_notes: set[str] = set()
+        self._took_s = 0.0
+
+    def confirms_order(self, name: str, cache: Any, layer: Layer) -> bool:
+        """False if the layer's kernel writes in another order than `layer` says."""
+        if not all((view.tokens or 0) >= MIN_MARKED_TOKENS for view in layer.views):
+            return True
+        module = self._vllm_config.compilation_config.static_forward_context[name]
+        kind = type(getattr(module, "impl", module)), *(view.describe(1) for view in layer.views)
+        if kind not in self._verdicts:
+            started_at = time.monotonic()
+            self._verdicts[kind] = self._check_order(module, cache, layer)
+            self._took_s += time.monotonic() - started_at
+        return self._verdicts[kind]
+
+    def passes(self, layouts: Sequence[ObjectLayout], device: Device, transfers: Transfers) -> bool:
+        """Whether saves and loads copy the right bytes."""
+        started_at = time.monotonic()
+        try:
+            with torch.inference_mode():
+                rates = [
+                    CopyTest(layout, device, transfers).run(tests_fence=layout is layouts[0])
+                    for layout in layouts
+                ]
+        except StepFailed as failure:
+            self.log_failure(str(failure))
+            return False
+        logger.info(
+            "kvpool self-test passed on rank %d in %.2f s: %s; a block loads at %s/s; %s",
+            self._rank,
+            self._took_s + time.monotonic() - started_at,
+            self._describe_device(),
+            format_size(int(max(rates, default=0))),
+            "; ".join(sorted(self._order_notes)) or "blocks move whole",
+        )
+        return True
+
+    def log_failure(self, where_and_why: str) -> None:
+        logger.error(
+            "kvpool self-test failed on rank %d %s. The engine serves without the pool (%s)",
+            self._rank,
+            where_and_why,
+            self._describe_device(),
+        )
+
+    def _check_order(self, module: Any, cache: Any, layer: Layer) -> bool:
+        try:
+            with torch.inference_mode():
+                mistake = order.misplaced_mark(module, cache, layer)
+        except order.NotChecked as reason:
+            self._order_notes.add(f"byte order not checked, since {reason}")
+            return True
+        if mistake:
+            logger.warning(
+                'kvpool self-test falls back on rank %d at the step "byte order": %s. Such layers '
+                "move as opaque pages, which have no tails and are tied to one TP size",
+                self._rank,
+                mistake,
+            )
+        else:
+            self._order_notes.add("byte order checked")
+        return mistake is None
+
+    def _describe_device(self) -> str:
+        chip = versions.chip(self._vllm_config)
+        return f"{chip}, {driver.describe()}" if versions.on_npu(self._vllm_config) else chip
