@@ -9,6 +9,7 @@ from vllm_kvpool.ascend_store.engine import versions
 from vllm_kvpool.ascend_store.engine.fingerprint.media import preprocessing_digest
 from vllm_kvpool.ascend_store.engine.kv_cache import KVCache
 from vllm_kvpool.ascend_store.engine.versions import Request
+from vllm_kvpool.ascend_store.hit_rule import HitRule
 from vllm_kvpool.ascend_store.messages import Plan, Report
 from vllm_kvpool.ascend_store.scheduler import handoff
 from vllm_kvpool.ascend_store.scheduler.admission import AdmissionWindow
@@ -218,6 +219,8 @@ class PoolScheduler:
     def on_report(self, report: Report) -> None:
         state_before = self._workers.store_state
         self._workers.on_report(report)
+        if report.hellos and self._workers.fingerprint:
+            self._hit_rule().log()
         state_changed = self._workers.store_state is not state_before
         if state_changed or report.hellos:
             self._recorder.record(Metric.BREAKER_STATE, int(self._workers.store_state))
@@ -314,6 +317,17 @@ class PoolScheduler:
         end = tracked.identity.prompt_end
         has_tail = end % self._cache.alignment and end <= tracked.identity.num_known_tokens
         return end if has_tail else None
+
+    def _hit_rule(self) -> HitRule:
+        """What `_tail_end` and `_begin_lookup` come to on this engine."""
+        at_boundaries = self._cache.resumes_only_at_boundaries
+        return HitRule(
+            boundary=self._cache.alignment,
+            lookahead=self._lookahead_tokens,
+            recurrent=self._cache.recurrent,
+            allows_tails=self._workers.allow_tails and not at_boundaries,
+            stops_before_last_token=at_boundaries or self._workers.have_opaque_pages,
+        )
 
     def _look_up(self, tracked: TrackedRequest) -> int | None:
         """The tokens to load for a request that may load, or None until they are known."""
