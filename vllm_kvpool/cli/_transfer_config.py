@@ -65,7 +65,7 @@ def settings_of(
 
 def pools_of(top: Any) -> list[dict[str, Any]]:
     """The pool connectors in the JSON, which may be under MultiConnector. There is at least one."""
-    pools = [entry for entry in _connectors(top) if entry.get("kv_connector") in CONNECTORS]
+    pools = [entry for entry in connectors(top) if entry.get("kv_connector") in CONNECTORS]
     if not pools:
         names = ", ".join(map(repr, connector_names(top)))
         raise ConfigError(
@@ -76,7 +76,7 @@ def pools_of(top: Any) -> list[dict[str, Any]]:
 
 
 def connector_names(top: Any) -> list[object]:
-    return [entry.get("kv_connector") for entry in _connectors(top)]
+    return [entry.get("kv_connector") for entry in connectors(top)]
 
 
 def read(args: argparse.Namespace) -> Any:
@@ -90,7 +90,8 @@ def read(args: argparse.Namespace) -> Any:
         ) from None
 
 
-def _connectors(entry: Any) -> Iterator[dict[str, Any]]:
+def connectors(entry: Any) -> Iterator[dict[str, Any]]:
+    """The entry itself, or for a MultiConnector each of its children."""
     if not isinstance(entry, dict):
         raise ConfigError(f"--kv-transfer-config has {entry!r} in place of an object: {_DEFAULT}")
     if unknown := sorted(entry.keys() - _FIELDS):
@@ -106,4 +107,4 @@ def _connectors(entry: Any) -> Iterator[dict[str, Any]]:
     if not isinstance(children, list):
         raise ConfigError('MultiConnector needs a list in kv_connector_extra_config["connectors"].')
     for child in children:
-        yield from _connectors(child)
+        yield from connectors(child)

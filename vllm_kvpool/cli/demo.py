@@ -4,19 +4,15 @@ import argparse
 import importlib.util
 import json
 import signal
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from vllm_kvpool.cli._output import table
 from vllm_kvpool.cli.engines.client import Client, Completion, EngineError
+from vllm_kvpool.cli.engines.progress import progress
 from vllm_kvpool.cli.engines.servers import Engine, Router, SmallEngine, connector
 from vllm_kvpool.errors import ConfigError
 
@@ -49,9 +45,9 @@ def run(args: argparse.Namespace) -> int:
             stack.enter_context(_engine(args.model, role, folder, f"engine-{n}.log"))
             for n, role in enumerate(roles)
         )
-        with _progress(f"Starting two engines with {args.model}") as tick:
+        with progress(f"Starting two engines with {args.model}"):
             for engine in (first, second):
-                engine.wait(tick)
+                engine.wait()
                 engine.complete("Hello")  # an engine's first request is slow
         if args.pd:
             router = stack.enter_context(Router(first, second, log=folder / "router.log"))
@@ -94,8 +90,8 @@ def _hand_off(
     prefill: Engine, decode: Engine, router: Router
 ) -> tuple[Completion, Completion, int]:
     """As `_share`, with one engine prefilling for the other."""
-    with _progress("Starting vllm-router") as tick:
-        router.wait(tick)
+    with progress("Starting vllm-router"):
+        router.wait()
     computed = _ask("One engine does it all", prefill, cache_salt="not shared with the next")
     pooled = _ask("One engine prefills and the other decodes", router)
     # The router reports the prefiller's cached tokens, so ask the decoder.
@@ -103,22 +99,8 @@ def _hand_off(
 
 
 def _ask(step: str, client: Client, **fields: Any) -> Completion:
-    pool = ThreadPoolExecutor(1)
-    answer = pool.submit(client.complete, PROMPT, **fields)
-    pool.shutdown(wait=False)
-    with _progress(step) as tick:
-        while not wait([answer], 0.5).done:
-            tick()
-    return answer.result()
-
-
-@contextmanager
-def _progress(step: str) -> Iterator[Callable[[], object]]:
-    interval_s = 0.5 if sys.stderr.isatty() else 10
-    with tqdm(
-        desc=step, bar_format="{desc} ... {elapsed}", mininterval=interval_s, miniters=1
-    ) as bar:
-        yield bar.update
+    with progress(step):
+        return client.complete(PROMPT, **fields)
 
 
 def _table(report: dict[str, Any], pd: bool) -> str:

@@ -20,6 +20,7 @@ COMMANDS = {
     "clear": "remove one namespace, one salt, what has expired, or all that the pool wrote",
     "bench": "measure a backend or replay a trace, without an engine",
     "demo": "watch a second engine answer from the pool",
+    "qualify": "find out whether the pool is right and fast with your engine, on this machine",
 }
 
 

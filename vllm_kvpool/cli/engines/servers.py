@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -19,16 +19,16 @@ from vllm_kvpool.errors import ConfigError
 
 STOP_TIMEOUT_S = 30
 
-# These four are the settings of a `SmallEngine`.
+# These are the settings of a `SmallEngine`.
 ENV = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+SMALL_CACHE = ["--kv-cache-memory-bytes=536870912", "--gpu-memory-utilization=0.1"]
 # With the engine's own prefix cache off, every cached token in a reply came from the pool.
 FLAGS = [
     "--enforce-eager",
     "--max-model-len=8192",
     "--no-enable-prefix-caching",
     "--enable-prompt-tokens-details",
-    "--kv-cache-memory-bytes=536870912",
-    "--gpu-memory-utilization=0.1",
+    *SMALL_CACHE,
 ]
 CPU_ENV = {
     "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",  # or an engine with a connector gets fewer cores
@@ -96,14 +96,13 @@ class Server(Client):
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def wait(self, tick: Callable[[], object] = lambda: None) -> None:
-        """Return once the server answers. Calls `tick` while it waits."""
+    def wait(self) -> None:
+        """Return once the server answers."""
         deadline = time.monotonic() + self.start_timeout_s
         while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
                 self.get(self.health_path)
                 return
-            tick()
             time.sleep(0.2)
         self.stop()
         raise EngineError(f"{self.url} ({self.model}) did not start. Its log ends:\n{self.tail()}")

@@ -1,0 +1,144 @@
+"""The arguments of `kvpool qualify`, and what comes before and after its engines."""
+
+import argparse
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from vllm_kvpool.cli import _transfer_config
+from vllm_kvpool.cli.engines import servers
+from vllm_kvpool.cli.engines.progress import progress
+from vllm_kvpool.cli.qualify import report
+from vllm_kvpool.cli.qualify.cleanup import Cleanup
+from vllm_kvpool.cli.qualify.flags import VISIBLE_DEVICES, Flags
+from vllm_kvpool.cli.qualify.pool import Pool
+from vllm_kvpool.cli.qualify.report import Row
+from vllm_kvpool.cli.qualify.trial import FIRST, SECOND, StepError, Trial
+from vllm_kvpool.errors import ConfigError
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s MODEL [--kv-transfer-config JSON] [--devices N,...] [--json] [-- FLAG...]"
+    )
+    parser.add_argument("model", metavar="MODEL", help="a name or a folder")
+    _transfer_config.add_argument(parser)
+    parser.add_argument(
+        "--devices",
+        metavar="N,...",
+        default=os.environ.get(VISIBLE_DEVICES) or None,
+        help=f"free NPUs, for one engine or better for two (default: {VISIBLE_DEVICES})",
+    )
+    # With "*", argparse would take no flags at once, and then refuse those after an option.
+    flags = parser.add_argument(
+        "flags", metavar="FLAG", nargs="+", default=[], help="the engine's other flags"
+    )
+    flags.required = False
+
+
+def run(args: argparse.Namespace) -> int:
+    flags, pool = Flags(args.flags), Pool(args)
+    shares = _shares(flags, args.devices)
+    machine = report.machine()
+    rows = list(_describe(machine, args.model, flags, pool))
+    with progress("Running kvpool doctor"):
+        rows += _doctor(pool, shares[0])
+    if report.passes(rows):
+        rows += _try_engines(args.model, flags, pool, shares)
+    facts = {"model": args.model, "namespace": pool.namespace, "machine": machine}
+    print(report.as_json(facts, rows) if args.json else report.as_text(rows))
+    return 0 if report.passes(rows) else 1
+
+
+def _shares(flags: Flags, devices: str | None) -> list[str]:
+    if devices is not None:
+        return flags.share_out(devices)
+    if not servers.on_cpu():
+        raise ConfigError("name the NPUs that are free for the engines, as in --devices 0,1,2,3.")
+    return ["", ""]
+
+
+def _describe(
+    machine: dict[str, str | None], model: str, flags: Flags, pool: Pool
+) -> Iterator[Row]:
+    yield Row("machine", "ok", ", ".join(f"{k} {value}" for k, value in machine.items() if value))
+    sizes = ", ".join(f"{name} {size}" for name, size in flags.sizes.items())
+    detail = f"{model} as {pool.settings.role}, {sizes}, with {' '.join(flags.names) or 'no flag'}"
+    yield Row("engine", "ok", detail)
+    if flags.dropped:
+        yield Row("engine", "note", f"left out: {' '.join(flags.dropped)}")
+
+
+def _doctor(pool: Pool, devices: str) -> Iterator[Row]:
+    """In a process of its own, since a store's client may change variables and keep an NPU."""
+    argv = [sys.executable, "-m", "vllm_kvpool.cli.main", "doctor", "--json"]
+    argv.append(f"--kv-transfer-config={json.dumps(pool.ours())}")
+    env = os.environ | ({VISIBLE_DEVICES: devices} if devices else {})
+    done = subprocess.run(argv, env=env, capture_output=True, text=True, check=False)
+    try:
+        result = json.loads(done.stdout)
+    except ValueError:
+        print(done.stderr, file=sys.stderr)
+        yield Row("doctor", "fail", f"it ended with status {done.returncode}, and no report")
+        return
+    if "error" in result:
+        raise (ConfigError if done.returncode == 2 else OSError)(result["error"])
+    for found in result["checks"]:
+        status = "note" if found["status"] == "warn" else found["status"]
+        yield Row("doctor", status, f"{found['check']}: {found['detail']}", found["fix"])
+
+
+def _try_engines(model: str, flags: Flags, pool: Pool, shares: Sequence[str]) -> list[Row]:
+    folder = Path(tempfile.mkdtemp(prefix=f"{pool.namespace}-"))
+    print(f"The namespace is {pool.namespace}, and the logs are in {folder}", file=sys.stderr)
+    trial, cleanup = Trial(model, flags, pool, shares, folder), Cleanup(pool)
+    with _on_signals(_interrupt_once):
+        try:
+            trial.run()
+        except StepError as error:
+            trial.rows.append(Row("engines", "fail", str(error), "The cause is printed above."))
+        finally:
+            with _on_signals(signal.SIG_IGN), progress("Removing the run's engines and objects"):
+                trial.stop()
+                cleaned = list(cleanup.run())
+            for row in cleaned if sys.exc_info()[0] else ():  # no report will say it
+                with suppress(OSError):  # the terminal may be gone
+                    print(row.detail, row.fix, file=sys.stderr)
+    logs = {name: log for name in (FIRST, SECOND) if (log := folder / f"{name}.log").exists()}
+    rows = [row for name, log in logs.items() for row in report.self_tests(name, log)]
+    rows += [*trial.rows, *cleaned]
+    if report.passes(rows):
+        shutil.rmtree(folder)
+    else:
+        rows.append(Row("logs", "note", f"kept in {folder}; they have the engines' flags in full"))
+    return rows
+
+
+def _interrupt_once(*_: object) -> None:
+    """A second Ctrl-C must not cut the clean-up short."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+@contextmanager
+def _on_signals(handler: Callable[..., Any] | signal.Handlers) -> Iterator[None]:
+    """A signal that is ignored, as under nohup, stays so."""
+    before = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+    for number, old in before.items():
+        signal.signal(number, old if old is signal.SIG_IGN else handler)
+    try:
+        yield
+    finally:
+        for number, old in before.items():
+            signal.signal(number, old)
