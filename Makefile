@@ -1,58 +1,52 @@
-# Each of demo, test, bench and soak first sets up what it needs in .venv. See docs/development.md.
+# Each of demo, e2e, test, bench and soak first sets up what it needs in .venv.
+# See docs/development.md.
 
 PYTHON ?= python3
 ARGS ?=
 # A release of vllm-ascend. Not from the environment, where some shells put the machine's name.
-HOST = stock
+HOST =
+STABLE := 0.23.0.post1
+NEWEST := 0.35.0rc1
+RELEASES = $(shell $(PYTHON) -c \
+	'from vllm_kvpool.ascend_store.engine.releases import VLLM_OF; print(*VLLM_OF)')
+
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
-DEMO_TESTS := tests/e2e/test_demo_command.py
+# Followed by a host and a command. A process can import only one vLLM.
+ON_HOST := $(IN_VENV) python -m testkit.hosts
+PYTEST := pytest -q --durations=5
 export PYTHON TRACE VLLM_WHEEL
 # The set-up compiles no bytecode, so each module's first import must keep it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test bench sim soak test-npu check lint check-engines check-rest
+.PHONY: demo quick e2e sim test bench soak check lint
 
 demo:
-	scripts/setup.sh engine
+	scripts/setup.sh demo
 	$(IN_VENV) kvpool demo $(ARGS)
 
-# Lint, and the unit tests that build nothing and start no server. Needs an earlier `make test`.
+# Needs an earlier `make test`, as do sim, check and lint.
 quick: lint
-	$(IN_VENV) pytest -q tests/ut -m "not slow" $(ARGS)
+	$(IN_VENV) pytest -q tests/ut $(ARGS)
+
+# The main job on vllm-ascend's own worker: on HOST, or else on both hosts.
+E2E_HOSTS = $(or $(HOST),$(STABLE) $(NEWEST))
+e2e:
+	$(if $(filter-out $(STABLE) $(NEWEST),$(HOST)),$(error \
+		HOST=$(HOST) is unknown. Give HOST=$(STABLE) or HOST=$(NEWEST), or no HOST for both))
+	scripts/setup.sh e2e $(E2E_HOSTS)
+	$(IN_VENV) KVPOOL_TEST_HOSTS="$(E2E_HOSTS)" pytest -s tests/e2e/ascend $(ARGS)
+
+# The simulation's scenarios, on HOST or else on the CPU engine's vLLM.
+sim:
+	$(ON_HOST) $(or $(HOST),stock) pytest --override-ini=testpaths=tests/sim/scenarios $(ARGS)
 
 test:
-	KVPOOL_WERROR=1 scripts/setup.sh engine tests
+	KVPOOL_WERROR=1 scripts/setup.sh test 0.23.0 $(STABLE) $(NEWEST)
 	$(MAKE) check
 
 bench:
-	scripts/setup.sh engine bench
+	scripts/setup.sh bench
 	$(IN_VENV) python -m benchmarks $(if $(TRACE),--trace "$$TRACE") $(ARGS)
-
-# The simulation's scenarios, on HOST or else on the CPU engine's vLLM. ARGS go to pytest.
-sim:
-	$(IN_VENV) python -m tests.sim --host $(HOST) $(ARGS)
-
-soak:
-	scripts/setup.sh engine tests nfs
-	$(IN_VENV) python -m tests.soak.full_shared_memory
-	$(IN_VENV) python -m tests.soak.stores
-	$(IN_VENV) pytest -q tests/soak/stores/s3_contract.py
-	$(IN_VENV) python -m tests.sim.soak
-	$(IN_VENV) KVPOOL_TEST_HOSTS=all pytest -q tests/ut/ascend_store/engine tests/ut/ascend_store/worker tests/hosts/sparse
-	$(IN_VENV) python -m tests.soak.chaos
-	$(IN_VENV) python -m tests.e2e.deepseek_v4
-	$(IN_VENV) python -m tests.soak.nfs
-
-# The end-to-end tests, on the vLLM that this host's Python already has.
-test-npu:
-	scripts/setup.sh host
-	$(PYTHON) -m pytest tests/e2e $(ARGS)
-
-# `make test` with no set-up. The two halves of the tests share nothing, so they run side by side.
-# The demo's engines spin on every core, and are several times slower beside anything else.
-check: lint
-	$(MAKE) --jobs=2 --keep-going --output-sync=target check-engines check-rest
-	$(IN_VENV) pytest --durations=10 $(DEMO_TESTS)
 
 lint:
 	$(IN_VENV) ruff check
@@ -60,9 +54,56 @@ lint:
 	$(IN_VENV) mypy
 	$(IN_VENV) lint-imports
 
-check-engines:
-	$(IN_VENV) pytest --durations=10 tests/e2e --ignore=$(DEMO_TESTS)
+# The pieces of `make test`, longest first, three at a time. The engines take longest and the
+# stores' tests have deadlines, so the pieces that only compute give way to those two.
+PIECES := check-engines check-stores check-sim-$(NEWEST) check-units check-sim-$(STABLE) \
+	check-workers-$(NEWEST) check-families lint check-sim-stock check-workers-$(STABLE)
+STORE_TESTS := tests/backends tests/npu tests/commands
+DEMO_TESTS := tests/e2e/test_demo_command.py
+GIVE_WAY := nice -n 10
+# What the soak adds to the command line of a piece that runs on a host.
+SOAK =
 
-# The shorter half, so it gives way to the other.
-check-rest:
-	$(IN_VENV) nice -n 5 pytest --durations=10 --ignore=tests/e2e
+# The demo's engines spin on every core, and are several times slower beside anything else.
+check:
+	$(MAKE) --jobs=3 --keep-going --output-sync=target $(PIECES)
+	$(IN_VENV) $(PYTEST) $(DEMO_TESTS)
+
+# Each of the two has up to four engines at once, so one follows the other.
+check-engines:
+	$(IN_VENV) $(PYTEST) tests/e2e/ascend; first=$$?; \
+	$(IN_VENV) $(PYTEST) tests/e2e --ignore=tests/e2e/ascend --ignore=$(DEMO_TESTS) && exit $$first
+
+check-stores:
+	$(IN_VENV) $(PYTEST) $(STORE_TESTS)
+
+# Whatever no other piece names.
+check-units:
+	$(IN_VENV) $(GIVE_WAY) $(PYTEST) $(addprefix --ignore=,tests/e2e $(STORE_TESTS))
+
+check-sim-%:
+	$(ON_HOST) $* $(GIVE_WAY) $(PYTEST) tests/sim/scenarios \
+		$(if $(or $(SOAK),$(filter $(NEWEST),$*)),tests/sim/test_search.py) $(SOAK)
+
+# The next two boot a worker, and the simulation replaces the product's threads, so none of the
+# three can share a process.
+check-workers-%:
+	$(ON_HOST) $* $(GIVE_WAY) $(PYTEST) tests/hosts/sparse \
+		$(if $(filter $(NEWEST),$*),tests/hosts/families) $(SOAK)
+
+check-families:
+	$(ON_HOST) $(NEWEST) $(GIVE_WAY) $(PYTEST) tests/sim/families $(SOAK)
+
+soak:
+	scripts/setup.sh soak $(RELEASES)
+	$(IN_VENV) $(PYTEST) -m soak
+	$(IN_VENV) KVPOOL_TEST_HOSTS=all $(PYTEST) tests/hosts tests/npu
+	$(MAKE) --jobs=2 --keep-going --output-sync=target SOAK='-m "soak or not soak"' \
+		$(addprefix check-sim-,stock $(RELEASES)) $(addprefix check-workers-,$(RELEASES)) \
+		check-families
+	$(IN_VENV) python -m tests.sim.soak
+	$(IN_VENV) python -m tests.soak.full_shared_memory
+	$(IN_VENV) python -m tests.soak.stores
+	$(IN_VENV) python -m tests.soak.chaos
+	$(IN_VENV) python -m tests.e2e.deepseek_v4
+	$(IN_VENV) python -m tests.soak.nfs

@@ -4,6 +4,9 @@ import os
 
 import pytest
 
+# These boot a host or patch vLLM for good, so they run only where the command line names them.
+collect_ignore = ["sim", "hosts/families", "hosts/sparse"]
+
 SETTINGS = ("MOONCAKE_", "MMC_", "YR_", "DS_", "AWS_", "KVPOOL_", "PYTHONHASHSEED")
 TIMEOUTS = ("ASCEND_CONNECT_TIMEOUT", "ASCEND_TRANSFER_TIMEOUT")
 

@@ -10,13 +10,13 @@ from testkit.hosts import releases
 ROOT = Path(__file__).parents[2]
 STOCK = "stock"  # the CPU engine's vLLM, with no vllm-ascend
 HOSTS = (STOCK, *releases.VLLM_OF)
-IN_CI = (STOCK, "0.23.0.post1", "0.35.0rc1")  # with the newest stable release, and the newest
 HOST_VARIABLE = "SIM_HOST"
 
 
-def run(host, *arguments, **options):
+def environment(host):
+    """The whole environment of a process on `host`, which is unpacked first if need be."""
     path = [ROOT] if host == STOCK else [releases.install(host), ROOT]
-    env = os.environ | {
+    return os.environ | {
         HOST_VARIABLE: host,
         "PYTHONPATH": os.pathsep.join(map(str, path)),
         "PYTHONHASHSEED": "0",  # vLLM walks sets of request ids
@@ -25,10 +25,8 @@ def run(host, *arguments, **options):
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
     }
-    return subprocess.run([sys.executable, *arguments], env=env, cwd=ROOT, text=True, **options)
 
 
-def run_scenarios(host, *arguments, **options):
-    """`arguments` go to pytest, and may name files of scenarios."""
-    pytest = ["-m", "pytest", "--override-ini=testpaths=tests/sim/scenarios"]
-    return run(host, *pytest, *arguments, **options)
+def run(host, *arguments, **options):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=environment(host), cwd=ROOT, text=True, **options)

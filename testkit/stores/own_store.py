@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
 
 PAGE = Path(__file__).parents[2] / "docs/tutorials/own-store.md"
 NAMED_BLOCK = re.compile(r"^`([\w.]+)`:\n\n```\w+\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -20,3 +21,10 @@ def install(folder):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", *offline]
     subprocess.run([*pip, "--target", target, source], check=True)
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(target), os.getenv("PYTHONPATH")]))}
+
+
+def load(name):
+    """One of the page's files as a module, which the page's other files can then import."""
+    module = sys.modules[name] = ModuleType(name)
+    exec(dict(NAMED_BLOCK.findall(PAGE.read_text()))[f"{name}.py"], vars(module))
+    return module

@@ -41,8 +41,8 @@ def get(backend, keys, size=4096):
     return outcomes
 
 
-def eventually(condition, within_s=30):
+def eventually(condition, within_s=60):
     deadline = time.monotonic() + within_s
     while not condition():
         assert time.monotonic() < deadline, f"not within {within_s} s"
-        time.sleep(0.05)
+        time.sleep(0.02)

@@ -20,8 +20,6 @@ from testkit.stores.tools import ABSENT, FAILED, FULL, OK, buffer, eventually, g
 from vllm_kvpool.backends import Context, Span, address_of
 from vllm_kvpool.backends.memcache import MAX_SPANS, MemcacheBackend
 
-pytestmark = pytest.mark.slow
-
 
 def run_alone(story, folder):
     code = f"from tests.backends.test_memcache_service import *; {story.__name__}(sys.argv[1])"

@@ -26,8 +26,6 @@ from vllm_kvpool.transfer import breaker
 from vllm_kvpool.transfer.breaker import StoreState
 from vllm_kvpool.transfer.guarded import GuardedStore
 
-pytestmark = pytest.mark.slow
-
 TIMEOUT_S = 2
 CAPACITY_MB = 32
 SIZE = 4096

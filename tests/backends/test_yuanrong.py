@@ -19,8 +19,6 @@ from vllm_kvpool.backends._native import python_command
 from vllm_kvpool.backends.contract import BackendContract
 from vllm_kvpool.backends.yuanrong import YuanrongBackend
 
-pytestmark = pytest.mark.slow  # each test needs a real store
-
 
 @pytest.fixture(scope="module")
 def worker(tmp_path_factory):

@@ -122,7 +122,6 @@ def test_a_run_that_is_told_to_stop_leaves_nothing(bench, model, tmp_path, monke
     assert not any((tmp_path / "pool").iterdir())
 
 
-@pytest.mark.slow
 def test_mooncake_is_measured_only_with_leave_to_evict_and_without_torch(model, tmp_path):
     script = "import sys; from vllm_kvpool.cli.main import main; code = main(); "
     script += "assert not {'torch', 'vllm'} & sys.modules.keys(); sys.exit(code)"
@@ -162,7 +161,6 @@ def test_a_models_shape_counts_its_text_models_attention_layers(model):
         ([], [], "config.json"),
     ],
 )
-@pytest.mark.slow
 def test_a_mistake_is_named(bench, model, config, args, message):
     assert message in bench("--model", model(config), *args, code=2)
 
@@ -177,7 +175,6 @@ def test_a_replay_counts_only_prefix_hits(bench, model, trace_file):
     assert result["unlimited_hit_rate"] == 5 / 11
 
 
-@pytest.mark.slow
 def test_a_replay_prints_a_table_and_draws_a_plot(bench, trace_file, tmp_path):
     table = bench("--trace", trace_file, "--plot", tmp_path / "plot.png")
 

@@ -11,8 +11,6 @@ from testkit.servers import MooncakeMaster, MooncakePeer
 from vllm_kvpool.backends import Context
 from vllm_kvpool.cli.doctor.store import check_store
 
-pytestmark = pytest.mark.slow  # the tests run `kvpool` as a process
-
 QUICK = {"ASCEND_CONNECT_TIMEOUT": "1000", "ASCEND_TRANSFER_TIMEOUT": "1000"}
 COMMANDS = [("doctor",), ("stats",), ("clear", "--all", "--yes")]
 

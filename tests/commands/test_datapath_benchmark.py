@@ -5,8 +5,6 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.slow
-
 ROOT = Path(__file__).parents[2]
 OPTIONS = ["--json", "--case=blocks of 64", "--mib=1", "--rounds=1"]
 

@@ -23,8 +23,6 @@ from vllm_kvpool.cli.engines.servers import connector, on_cpu
 from vllm_kvpool.cli.main import main
 from vllm_kvpool.format.fingerprint import checkpoint_digest, weight_files
 
-pytestmark = pytest.mark.slow
-
 FLAGS = {
     "gqa": [],
     "mla": [],

@@ -42,8 +42,6 @@ from vllm_kvpool.transfer.identity.objects import IDENTITY_KEY
 from vllm_kvpool.transfer.movers import zero_copy
 from vllm_kvpool.transfer.runner import LOAD_THREADS
 
-pytestmark = pytest.mark.slow  # each test needs a real store, and the mock NPU is compiled
-
 GQA = LAYOUTS["0.35 gqa"]
 TRANSFER_FAILED = -800
 

@@ -17,8 +17,6 @@ from testkit.npu.npu_layouts import LAYOUTS, NEW, OLD, PAGE
 from tests.release import recorded
 from tests.release.npu_engine import NpuEngine, checkpoint, hf_config, request
 
-pytestmark = pytest.mark.slow  # it builds the mock NPU
-
 TOKENS = list(range(2 * PAGE + 5))
 each_host = pytest.mark.parametrize("host", [OLD, NEW])
 

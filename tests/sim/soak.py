@@ -1,4 +1,4 @@
-"""The simulation, run long: scenarios, random schedules, then many requests on one engine."""
+"""The simulation, run long: random schedules, then many requests on one engine."""
 
 import argparse
 import os
@@ -9,11 +9,13 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from testkit.hosts import launch
+from testkit.hosts.selected import NEWEST, STABLE
 
 BATCH = 500  # schedules between two lines of progress
 MAX_GROWTH = 0.01  # allocations kept for each request, over 100,000 of them
 BURST = {"num_prompts": 1000, "num_tokens": 32 << 10, "block": 128, "exists_s_per_key": 0.0005}
-OUTSIDE_CI = [host for host in launch.HOSTS if host not in launch.IN_CI]
+MAIN = (launch.STOCK, STABLE, NEWEST)
+OTHERS = [host for host in launch.HOSTS if host not in MAIN]
 
 
 def soak(args):
@@ -62,22 +64,19 @@ def run_on(host, args):
     if args.host:
         schedules, seed, requests = args.schedules, args.seed, args.requests
     else:
-        # CI runs the scenarios on its own hosts, and growth differs little between releases.
-        is_outside = host in OUTSIDE_CI
-        schedules = -(-args.schedules // len(OUTSIDE_CI)) if is_outside else BATCH
+        # Growth differs little between releases, so the main hosts take it and fewer schedules.
+        schedules = BATCH if host in MAIN else -(-args.schedules // len(OTHERS))
         seed = args.seed + 10**6 * launch.HOSTS.index(host)
-        requests = 0 if is_outside else args.requests
-        if is_outside and launch.run_scenarios(host, "-q", "--tb=short").returncode:
-            return False
+        requests = args.requests if host in MAIN else 0
     flags = [f"--schedules={schedules}", f"--seed={seed}", f"--requests={requests}"]
     return launch.run(host, "-m", "tests.sim.soak", "--inside", *flags).returncode == 0
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--host", choices=launch.HOSTS, help="only this one, and no scenarios")
-    parser.add_argument("--schedules", type=int, default=10_000, help="over the hosts outside CI")
-    parser.add_argument("--requests", type=int, default=100_000, help="on each host of CI")
+    parser.add_argument("--host", choices=launch.HOSTS, help="only this one")
+    parser.add_argument("--schedules", type=int, default=10_000, help="over the other hosts")
+    parser.add_argument("--requests", type=int, default=100_000, help="on each main host")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--replay", metavar="SCHEDULE", help="one that a failure has printed")
     parser.add_argument("--without-the-pool", action="store_true", help="for --replay")

@@ -13,7 +13,6 @@ from vllm_kvpool.sizes import format_size, parse_size
 ROOT = Path(__file__).parents[2]
 BACKEND_OPTIONS = {name for b in backends.BUILT_IN for name in backends.load(b).option_names}
 ALL_OPTIONS = config.HONOURED | config.NO_EFFECT | config.REFUSED.keys() | BACKEND_OPTIONS
-HOST_POOL = "vllm_ascend/distributed/kv_transfer/kv_pool/ascend_store"
 
 
 def test_the_default_is_a_folder_unless_mooncake_is_configured(monkeypatch):
@@ -187,7 +186,6 @@ JSON = st.recursive(
 )
 
 
-@pytest.mark.slow
 @settings(derandomize=True, database=None, deadline=None, max_examples=400)
 @given(st.sampled_from(sorted(config.HONOURED)), JSON)
 def test_any_json_value_is_read_or_refused_by_name(name, value):
@@ -264,26 +262,3 @@ def test_the_docs_give_each_option_the_status_that_the_code_does():
     expected |= dict.fromkeys(config.NO_EFFECT, "No effect")
     expected |= dict.fromkeys(config.REFUSED, "Refused")
     assert documented("Options") == expected
-
-
-def host_source(version):
-    files = list((ROOT / ".venv/hosts" / version / HOST_POOL).rglob("*.py"))
-    return "\n".join(file.read_text() for file in files if "hisparse" not in file.parts)
-
-
-@pytest.mark.parametrize("version", ["0.23.0", "0.35.0"])
-def test_every_option_that_the_hosts_connector_reads_is_known(version):
-    source = host_source(version)
-    read = set(re.findall(r'\b_?(?:\w*extra_config|extra)(?:\.get\(|\(|\[)\s*"(\w+)"', source))
-    read |= set(re.findall(r'"(\w+)" (?:not )?in [\w.]*extra(?:_config)?\b', source))
-    read |= set(re.findall(r'"((?:prefill|decode)_\w?[tpc]p_size)"', source))
-    read |= set(re.findall(r'^_[A-Z_]+ = "(layerwise_\w+)"', source, re.MULTILINE))
-    assert len(read) >= 15
-    assert read - ALL_OPTIONS <= {"connectors"}  # MultiConnector's own
-
-
-@pytest.mark.parametrize("version", ["0.23.0", "0.35.0"])
-def test_every_variable_that_the_hosts_connector_reads_is_documented(version):
-    read = set(re.findall(r'(?:getenv\(|environ\.get\(|environ\[)\s*"(\w+)"', host_source(version)))
-    assert len(read) >= 8
-    assert read <= documented("Environment").keys()

@@ -276,7 +276,6 @@ def start_writers(root, count, locks=True, stems="ab"):
     return writers
 
 
-@pytest.mark.slow
 def test_two_processes_that_write_ten_times_the_capacity_never_exceed_it(tmp_path):
     writers, sizes = start_writers(tmp_path, 1000), []
     with open(tmp_path / "kvpool-v1/ledger", "r+b") as ledger:
@@ -293,7 +292,6 @@ def test_two_processes_that_write_ten_times_the_capacity_never_exceed_it(tmp_pat
     assert stored(tmp_path) & {"a-249-3", "b-249-3"} and not temporaries(tmp_path)
 
 
-@pytest.mark.slow
 def test_writers_without_locks_lose_nothing_but_the_exact_count(tmp_path):
     assert [writer.wait() for writer in start_writers(tmp_path, 1000, locks=False)] == [0, 0]
     pool = open_pool(tmp_path, 100)
@@ -314,7 +312,6 @@ def die_at(root, call, count):
         put(pool, names(f"{call}-{count}-{batch}-", 4))
 
 
-@pytest.mark.slow
 def test_killed_writers_leave_whole_objects_and_the_rest_is_swept(tmp_path):
     for call, count in [("rename", 26), ("unlink", 5), ("pwrite", 4), ("pwrite", 5), ("rename", 2)]:
         assert subprocess.run(command(die_at, tmp_path, call, count), check=False).returncode == -9
@@ -362,7 +359,6 @@ def on_a_small_disk(root):
 
 
 @pytest.mark.parametrize("options", ["size=2m", "size=2m,nr_inodes=280"])
-@pytest.mark.slow
 def test_a_disk_smaller_than_the_capacity_keeps_the_newest_objects(tmp_path, options):
     run_on_tmpfs(on_a_small_disk, tmp_path, options)
 
@@ -379,7 +375,6 @@ def on_a_full_disk(root):
     assert is_served(pool, "a")
 
 
-@pytest.mark.slow
 def test_a_full_disk_refuses_saves_until_it_has_room(tmp_path):
     run_on_tmpfs(on_a_full_disk, tmp_path, "size=1m")
 
@@ -396,7 +391,6 @@ def on_a_disk_made_read_only(root):
         open_pool(f"{root}/new")
 
 
-@pytest.mark.slow
 def test_a_read_only_folder_still_serves_hits(tmp_path):
     run_on_tmpfs(on_a_disk_made_read_only, tmp_path, "size=1m")
 
@@ -410,7 +404,6 @@ def exit_while_reading(root):
     time.sleep(0.05)
 
 
-@pytest.mark.slow
 def test_a_process_exits_cleanly_while_its_threads_use_the_pool(tmp_path):
     subprocess.run(command(exit_while_reading, tmp_path), check=True)
 

@@ -21,8 +21,6 @@ from testkit.stores.tools import eventually
 from vllm_kvpool.backends import Context
 from vllm_kvpool.cli.doctor.store import check_store
 
-pytestmark = pytest.mark.slow
-
 MIB = 1 << 20
 UNLIMITED = 10**9
 

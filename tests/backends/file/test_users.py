@@ -12,8 +12,6 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
-
 from testkit.stores.file_pools import (
     ABSENT,
     OK,
@@ -30,8 +28,6 @@ from testkit.stores.file_pools import (
     value,
 )
 from vllm_kvpool.backends import Outcome, Record
-
-pytestmark = pytest.mark.slow
 
 ROOT, ALICE, BOB, ENGINES = 0, 1001, 1002, 2000
 # Anyone but root needs a range of ids in /etc/subuid, which `useradd` gives.

@@ -2,13 +2,9 @@
 
 import json
 
-import pytest
-
 from testkit.commands import kvpool, pool
 from testkit.stores.tools import put
 from vllm_kvpool.format import keys
-
-pytestmark = pytest.mark.slow
 
 
 def run(arena, *args, **options):

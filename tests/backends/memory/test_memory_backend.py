@@ -266,7 +266,6 @@ def test_an_arena_that_another_container_paid_for_outlasts_a_refused_capacity(
     assert stored(arena.backend()) == {"kept"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("shm", "expected"), [("64m", "--shm-size=1g"), ("450m", "up to 64 MiB")])
 def test_the_defaults_fit_a_small_dev_shm_or_name_the_fix(shm, expected):
     """On a tmpfs of the test's own, in a mount namespace."""

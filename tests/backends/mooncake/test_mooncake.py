@@ -31,8 +31,6 @@ from vllm_kvpool.backends import mooncake as module
 from vllm_kvpool.backends.contract import BackendContract
 from vllm_kvpool.backends.mooncake import MooncakeBackend, reader, tcp
 
-pytestmark = pytest.mark.slow  # each test needs a real store
-
 
 def connect(master, context=None, **settings):
     with mock.patch.dict(os.environ, master.env(**settings)):

@@ -23,8 +23,6 @@ from testkit.stores.tools import own_environment as own_environment
 from vllm_kvpool.backends import ConfigError, Context, Span, address_of
 from vllm_kvpool.backends.mooncake import MooncakeBackend
 
-pytestmark = pytest.mark.slow  # each test needs a real store
-
 UTILS = "vllm_ascend.distributed.kv_transfer.utils"
 HOST_IP = "127.0.0.9"
 RESOURCES = "ASCEND_GLOBAL_RESOURCE_CONFIG"

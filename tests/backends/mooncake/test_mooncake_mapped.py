@@ -23,8 +23,6 @@ from tests.ut.transfer.test_borrowed import LOADED, SAVED, forbid_staging, keys_
 from vllm_kvpool.backends import Context
 from vllm_kvpool.backends.mooncake import MooncakeBackend, lender, mapped, reader
 
-pytestmark = pytest.mark.slow
-
 
 def place_of(backend, key):
     with backend._client.use() as store:

@@ -14,7 +14,6 @@ from vllm_kvpool.backends import Context, expiring_key
 from vllm_kvpool.backends.expiry import now_ms
 from vllm_kvpool.backends.mooncake import MooncakeBackend, retention
 
-pytestmark = pytest.mark.slow
 COMMANDS = Pool({"backend": ["mooncake"]})
 
 

@@ -18,7 +18,6 @@ from vllm_kvpool.backends.mooncake import MooncakeBackend
 from vllm_kvpool.backends.mooncake.metrics_port import PAGE_KEYS, MetricsPort
 from vllm_kvpool.format import header, keys
 
-pytestmark = pytest.mark.slow
 LEASE_S = 0.2
 
 

@@ -15,8 +15,6 @@ from testkit.stores.tools import ABSENT, FAILED, OK, eventually, get, put
 from vllm_kvpool.backends.contract import BackendContract
 from vllm_kvpool.transfer.breaker import StoreState
 
-pytestmark = pytest.mark.slow
-
 SLOW_DOWN = error_reply(503, "SlowDown")
 KEYS = [f"key{number}" for number in range(48)]
 

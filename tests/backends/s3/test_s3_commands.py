@@ -2,13 +2,9 @@
 
 import json
 
-import pytest
-
 from testkit.commands import kvpool, pool
 from testkit.stores.tools import OK, value
 from vllm_kvpool.format import header, keys
-
-pytestmark = pytest.mark.slow
 
 
 def run(bucket, *args, env=None):

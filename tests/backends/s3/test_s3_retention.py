@@ -9,8 +9,6 @@ from testkit.stores.retention import Prompt, in_an_hour
 from testkit.stores.tools import ABSENT, FAILED, OK, put
 from vllm_kvpool.backends.expiry import expiring_key, now_ms
 
-pytestmark = pytest.mark.slow
-
 STEMS = [f"stem{number}" for number in range(20)]
 alone_and_in_tiers = pytest.mark.parametrize("tiers", [["s3"], ["memory", "s3"]], ids="-".join)
 

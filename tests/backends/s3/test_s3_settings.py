@@ -10,8 +10,6 @@ from testkit.stores.tools import FAILED, get, put
 from vllm_kvpool.backends import ConfigError, Context
 from vllm_kvpool.backends.file import FileBackend
 
-pytestmark = pytest.mark.slow
-
 SECRETS = (ACCESS_KEY, SECRET_KEY, REGION, "127.0.0.1", "hush")
 
 

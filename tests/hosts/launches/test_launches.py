@@ -40,7 +40,6 @@ def verdicts():
     return dict(zip([*LAUNCHES, "broken"], judge([*LAUNCHES.values(), BROKEN]), strict=True))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("source", LAUNCHES)
 def test_a_launch_is_accepted_or_refused_with_its_reason(verdicts, source):
     verdict = verdicts[source]
@@ -51,7 +50,6 @@ def test_a_launch_is_accepted_or_refused_with_its_reason(verdicts, source):
         assert REFUSED[source] in verdict.reason
 
 
-@pytest.mark.slow
 def test_a_launch_that_reaches_no_connector_is_an_error_and_does_not_count(verdicts, capsys):
     launches = [BROKEN, LAUNCHES["HiSparse"], LAUNCHES["old host"]]
     assert report(launches, [verdicts[name] for name in ("broken", "HiSparse", "old host")]) == 1
@@ -61,7 +59,6 @@ def test_a_launch_that_reaches_no_connector_is_an_error_and_does_not_count(verdi
     assert count == "accepted 1 of 3"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("source", [*ACCEPTED, *REFUSED_FOR_SETTINGS])
 def test_doctor_agrees_with_the_engine(verdicts, source, tmp_path, capsys):
     verdict = verdicts[source]

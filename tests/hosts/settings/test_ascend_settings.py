@@ -419,7 +419,11 @@ def test_w8a8_mix_shares_kv_only_as_the_hosts_own_hand_off_does(engine, version,
 
 @pytest.mark.parametrize(
     ("begin", "options"),
-    [(start, {"save_decode_cache": True}), (start, {"consumer_is_to_put": True}), (start_nested, {})],
+    [
+        (start, {"save_decode_cache": True}),
+        (start, {"consumer_is_to_put": True}),
+        (start_nested, {}),
+    ],
 )
 def test_a_w8a8_mix_consumer_saves_none_of_its_coarser_kv(engine, caplog, begin, options):
     def settings(role, scheme):

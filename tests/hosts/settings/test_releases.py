@@ -38,7 +38,6 @@ def test_a_release_is_unpacked_beside_the_vllm_that_the_table_gives_it(release):
     assert (HOSTS / release / f"vllm-{releases.VLLM_OF[release]}.dist-info").is_dir()
 
 
-@pytest.mark.slow
 @each_release
 def test_a_tested_release_has_every_required_feature(release):
     assert features.missing("vllm", HOSTS / release) == []
@@ -265,6 +264,7 @@ OPTIONAL = {
     "enable_sparse_sfa_c8": (SETTING, TWO_SPARSE_FLAGS),
     "enable_sparse_li_c8": (SETTING, TWO_SPARSE_FLAGS),
     "enable_c8_quant": (QUANTIZATION, ALL),
+    "quant_description": (QUANTIZATION, ALL),
     "enable_fa_quant": (QUANTIZATION, ALL),
     "fa_quant_layer": (MLA, ALL),
     "use_bnsd_kv_cache": (GQA, between("0.28.0rc1")),
@@ -295,7 +295,6 @@ def has_name(release, name, place, owner):
     return name in defined(release, place, owner)
 
 
-@pytest.mark.slow
 @each_release
 def test_each_name_that_we_read_with_a_default_is_in_the_releases_that_we_expect(release):
     found = {name for name, (where, _) in OPTIONAL.items() if has_name(release, name, *where)}
@@ -419,7 +418,6 @@ def test_any_other_starts_with_one_warning(monkeypatch, vllm, ascend):
     assert finding.detail in warning
 
 
-@pytest.mark.slow
 def test_a_newer_release_that_lacks_a_feature_is_refused_by_its_name(site, monkeypatch):
     for path, name in [
         ("vllm/v1/core/sched/scheduler.py", "recompute_kv_load_failures"),
@@ -444,7 +442,6 @@ def test_a_name_may_move_to_an_ancestor_in_another_file(tmp_path):
     assert features.defined_names(tmp_path, "Child") == {"field", "f", "__init__", "own"}
 
 
-@pytest.mark.slow
 def test_the_installed_vllm_is_checked_without_being_imported():
     script = (
         "import sys; from vllm_kvpool.cli.doctor.install import features;"

@@ -1,7 +1,7 @@
 """Runs the file backend's suites on a real NFS server and kernel client. Arguments go to pytest.
 
 Both are in a user-mode Linux guest, which needs no privilege and has no network outside itself.
-`scripts/setup.sh nfs` unpacks it.
+`scripts/setup.sh soak` unpacks it.
 """
 
 import shlex

@@ -112,7 +112,6 @@ edits = st.builds(
 messages = st.binary() | values.map(msgspec.msgpack.encode) | edits
 
 
-@pytest.mark.slow
 @settings(
     derandomize=True,
     deadline=None,

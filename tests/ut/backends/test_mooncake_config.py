@@ -1,19 +1,14 @@
 """mooncake.json and the environment."""
 
-import ast
 import json
 import os
-import sys
-from dataclasses import fields
-from pathlib import Path
 
 import pytest
 
 from testkit.stores.tools import own_environment as own_environment
 from vllm_kvpool.backends import ConfigError, Context
 from vllm_kvpool.backends.mooncake import MooncakeBackend
-from vllm_kvpool.backends.mooncake.config import NO_EFFECT, MooncakeConfig, read_config
-from vllm_kvpool.backends.yuanrong.config import KEYS as YUANRONG_KEYS
+from vllm_kvpool.backends.mooncake.config import MooncakeConfig, read_config
 
 CLEAN = {"master_server_address": "127.0.0.1:1", "protocol": "tcp", "global_segment_size": "1GB"}
 TEXT = json.dumps(CLEAN, indent=2)
@@ -151,27 +146,3 @@ def test_an_engine_without_an_npu_is_told_to_use_tcp(read):
     read(protocol=None)
     with pytest.raises(ConfigError, match='"protocol": "tcp"'):
         MooncakeBackend(Context()).connect()
-
-
-@pytest.mark.parametrize(
-    ("store", "known"),
-    [
-        ("mooncake", {*NO_EFFECT, *(field.name for field in fields(MooncakeConfig))}),
-        ("yuanrong", set(YUANRONG_KEYS)),
-    ],
-)
-def test_every_key_and_variable_of_both_hosts_is_known_and_documented(store, known):
-    read = {"config.get": set(), "os.getenv": set()}
-    hosts = [Path(sys.prefix, "hosts", version) for version in ("0.23.0", "0.35.0")]
-    pattern = f"vllm_ascend/**/backend/{store}_backend.py"
-    sources = [source for host in hosts for source in host.glob(pattern)]
-    for source in sources:
-        for node in ast.walk(ast.parse(source.read_text())):
-            if isinstance(node, ast.Call) and ast.unparse(node.func) in read:
-                read[ast.unparse(node.func)].add(node.args[0].value)
-    hosts_keys = known - {"master_metrics_address"}  # which is the pool's own
-    assert (
-        len(sources) == 2 and read["config.get"] - {"store"} == hosts_keys
-    )  # a part of other JSON
-    page = (Path(__file__).parents[3] / "docs/stores.md").read_text()
-    assert [name for name in known | read["os.getenv"] if f"`{name}`" not in page] == []

@@ -1,8 +1,6 @@
 """An old store client runs, and both start-up and `kvpool doctor` say what it loses."""
 
 import os
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -71,11 +69,3 @@ def test_start_up_and_doctor_say_what_is_lost(install, monkeypatch, store, versi
 def test_a_current_client_gets_no_warning(install, store, version):
     install(store, version)
     assert (versions.installed(store), versions.shortfall(store)) == (version, None)
-
-
-def test_the_mooncake_of_the_hosts_images_is_known_by_its_own_wheel(monkeypatch):
-    monkeypatch.syspath_prepend(folder := Path(sys.prefix, "stores", "mooncake-0.3.11"))
-    assert "0.3.11.post1 does not keep to the pool's timeouts" in versions.shortfall("mooncake")
-    library = (folder / "mooncake" / "store.so").read_bytes()
-    assert b"MC_STORE_CLIENT_SETUP_RETRIES" in library
-    assert b"MC_RPC_TIMEOUT_MS" not in library and b"MC_TCP_STATUS_TIMEOUT_SEC" not in library

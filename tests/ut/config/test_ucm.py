@@ -1,7 +1,6 @@
 """UCM's settings give the engine that the pool's own options give."""
 
 import dataclasses
-import json
 import re
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from testkit.commands import kvpool
 from vllm_kvpool import backends, config, plugin
 from vllm_kvpool.config import ucm
 from vllm_kvpool.config.sparse import SparseDecode
@@ -169,7 +167,6 @@ VALUES = st.recursive(
 )
 
 
-@pytest.mark.slow
 @settings(derandomize=True, database=None, deadline=None, max_examples=200)
 @given(st.dictionaries(st.sampled_from(sorted(ucm.HONOURED)), VALUES, max_size=2))
 def test_any_json_is_read_or_refused_by_name(extra):
@@ -192,28 +189,6 @@ def test_the_migration_page_lists_every_setting():
     names = {name for table in tables if not isinstance(table, str) for name in table}
     listed = set(re.findall(r"`([\w|.]+)`", page.replace(r"\|", "|")))
     assert names.union(plugin.UCM_NAMES, plugin.UCM_MODULES) - listed == set()
-
-
-def test_ucms_names_are_left_alone_where_it_is_installed(tmp_path, monkeypatch):
-    (tmp_path / "ucm").mkdir()  # such as the folder of a store
-    monkeypatch.syspath_prepend(tmp_path)
-    assert set(plugin.UCM_NAMES) <= set(plugin.claimed_names())
-    (tmp_path / "ucm/__init__.py").touch()
-    assert set(plugin.UCM_NAMES).isdisjoint(plugin.claimed_names())
-
-    transfer = {"kv_connector": "UCMConnector", "kv_role": "kv_both"}
-    transfer["kv_connector_extra_config"] = store(storage_backends=str(tmp_path / "pool"))
-    flags = "--kv-transfer-config", json.dumps(transfer)
-    done = kvpool("doctor", *flags, env={"PYTHONPATH": f"{tmp_path}:{ROOT}"})
-    assert (done.returncode, "UCMConnector is UCM's" in done.stdout) == (1, True)
-
-
-def test_a_command_refuses_the_empty_pipeline_and_leaves_the_default_pool_alone():
-    empty = store("UcmPipelineStore", store_pipeline="Empty")
-    transfer = {"kv_connector": "UCMConnector", "kv_role": "kv_both"}
-    transfer["kv_connector_extra_config"] = empty
-    result = kvpool("stats", "--kv-transfer-config", json.dumps(transfer))
-    assert result.returncode == 2 and "keeps nothing" in result.stderr
 
 
 def test_the_settings_of_a_fork_of_ucm_are_left_to_it():

@@ -8,13 +8,14 @@ from contextlib import closing
 
 import pytest
 
-from testkit.commands import kvpool, pool
+from testkit.commands import pool
 from testkit.stores import faulty
 from testkit.stores.file_pools import names, open_pool, path_of, prefix_times, put, stored
+from testkit.stores.tools import eventually
 from tests.backends.file.test_lost_state import set_clock
-from tests.ut.transfer.test_tiers import eventually
 from vllm_kvpool.backends import Context, FolderHistory, Record, history
 from vllm_kvpool.backends.file.clock import Clock
+from vllm_kvpool.cli.main import main
 from vllm_kvpool.eviction.odds import Stretch
 from vllm_kvpool.transfer.jobs import Job
 from vllm_kvpool.transfer.tiers import Tiers
@@ -92,9 +93,7 @@ def test_a_private_history_writes_into_no_other_users_folder(tmp_path, monkeypat
 
 def test_clear_removes_the_journals(tmp_path):
     open_pool(tmp_path).open_history().append(RECORDS)
-    assert not kvpool(
-        "clear", "--yes", "--namespace", "a", *pool(fs_storage_path=tmp_path)
-    ).returncode
+    assert main(["clear", "--yes", "--namespace", "a", *pool(fs_storage_path=tmp_path)]) == 0
     assert not list(tmp_path.rglob("*.journal"))
 
 

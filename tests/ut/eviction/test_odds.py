@@ -21,7 +21,6 @@ def points_over_lru(requests, pool, capacity, block_size=512):
     return 100 * gain / sum(len(request.blocks) for request in requests)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", traffic.KINDS)
 def test_no_kind_of_traffic_loses_to_lru(kind):
     requests = traffic.make(kind)
@@ -29,7 +28,6 @@ def test_no_kind_of_traffic_loses_to_lru(kind):
         assert points_over_lru(requests, ExactPool(capacity), capacity, block_size) >= -0.3
 
 
-@pytest.mark.slow
 def test_a_real_folder_beats_lru_on_chats(tmp_path):
     requests = traffic.make(traffic.chats)[:600]
     with closing(FileBackend(Context({"fs_storage_path": tmp_path, "fs_capacity": 300}))) as pool:

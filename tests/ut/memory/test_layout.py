@@ -33,7 +33,6 @@ def layouts(model, tp, rank, partition, stage, kernel_blocks):
         yield ObjectLayout(0, band, placement, BLOCK, 1, views), tensors
 
 
-@pytest.mark.slow
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
 @given(
     st.data(),

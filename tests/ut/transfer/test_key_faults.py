@@ -256,7 +256,6 @@ def test_puts_that_hang_leave_loads_their_buffers_and_are_named(rank, log):
     assert rank.store.state is StoreState.UP
 
 
-@pytest.mark.slow
 def test_hung_reads_that_hold_every_buffer_open_the_breaker_until_one_returns(rank, log):
     names = list("abcd")
     assert all(map(rank.saves, [*names, "other"]))
@@ -273,7 +272,6 @@ def test_hung_reads_that_hold_every_buffer_open_the_breaker_until_one_returns(ra
     eventually(lambda: rank.loads("other") and all(map(rank.loads, names)))
 
 
-@pytest.mark.slow
 def test_hung_reads_that_hold_every_thread_open_the_breaker_until_one_returns(rank, log):
     def read(key):
         return rank.store.get([key], [memoryview(bytearray(1))])

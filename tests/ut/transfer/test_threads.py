@@ -1,11 +1,7 @@
-import subprocess
-import sys
 import threading
 import weakref
 from functools import partial
 from queue import SimpleQueue
-
-import pytest
 
 from vllm_kvpool.transfer.threads import DaemonPool
 
@@ -64,12 +60,3 @@ def test_an_idle_thread_keeps_nothing_of_its_last_task():
 
     assert freed.wait(WAIT_S)
     pool.close()
-
-
-@pytest.mark.slow
-def test_a_hung_task_does_not_keep_the_process_alive():
-    program = (
-        "import threading; from vllm_kvpool.transfer.threads import DaemonPool; "
-        "DaemonPool('test', 1, lambda: None).submit(threading.Event().wait)"
-    )
-    assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == 0

@@ -1,5 +1,4 @@
 import mmap
-import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from testkit.servers import MooncakeMaster
 from testkit.stores.file_pools import SIZE, is_served, names, put, stored, value
+from testkit.stores.tools import eventually
 from vllm_kvpool import backends
 from vllm_kvpool.backends import ConfigError, Context, Outcome, Span, address_of
 from vllm_kvpool.backends.base import ZeroCopyBackend
@@ -45,13 +44,6 @@ class Stallable(FileBackend):
                 self.late.release()
 
         return call
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def connect(tiers):
@@ -247,32 +239,3 @@ def test_a_read_waits_for_a_tiers_buffer(tiers, fast):
 
     with ThreadPoolExecutor(9) as threads:
         assert list(threads.map(read, range(0, 18, 2))) == [[OK, OK]] * 9
-
-
-@pytest.mark.slow
-def test_after_the_master_restarts_empty_hits_come_from_disk(tmp_path, monkeypatch):
-    keys, options = names("k", 8), {"fs_storage_path": str(tmp_path / "pool")}
-    timeouts = ("ASCEND_CONNECT_TIMEOUT", "ASCEND_TRANSFER_TIMEOUT")
-    for name in timeouts:
-        monkeypatch.setenv(name, "")  # so that it is restored
-        monkeypatch.delenv(name)
-    with MooncakeMaster(tmp_path) as master:
-        for name, setting in master.env(global_segment_size="32MB").items():
-            monkeypatch.setenv(name, setting)
-        with closing(open_backend(["mooncake", "file"], Context(options, 60, 60))) as tiers:
-            connect(tiers)
-            assert [os.environ[name] for name in timeouts] == ["60000", "60000"]
-            assert put(tiers, keys) == [OK] * 8
-            assert set(master.keys()) == stored(tmp_path / "pool") == set(keys)
-
-            master.restart()
-            assert not master.keys()
-            assert tiers.exists(keys) == [OK] * 8
-
-            def all_are_promoted():
-                assert all(is_served(tiers, key) for key in keys)
-                return set(master.keys()) == set(keys)
-
-            eventually(all_are_promoted)
-            FileBackend(Context(options)).clear("")
-            eventually(lambda: all(is_served(tiers, key) for key in keys))

@@ -109,7 +109,6 @@ def test_one_load_finds_all_damage_and_one_save_repairs_it(writer, tmp_path, kin
     assert torch.equal(reader.kv[11:17], writer.kv[1:7])
 
 
-@pytest.mark.slow
 def test_late_bytes_reach_neither_kv_nor_a_buffer_in_use(writer, tmp_path):
     backend, gate, late = Faulty(tmp_path), Gate(), []
     reader, patient = Rank(backend), backend.context
@@ -142,7 +141,6 @@ def test_late_bytes_reach_neither_kv_nor_a_buffer_in_use(writer, tmp_path):
     assert torch.equal(reader.kv[20], before[20])
 
 
-@pytest.mark.slow
 def test_a_buffer_that_the_store_abandons_rests_before_its_next_use(writer, tmp_path, monkeypatch):
     monkeypatch.setattr(buffers, "QUARANTINE_S", 2.0)
     backend = Faulty(tmp_path)

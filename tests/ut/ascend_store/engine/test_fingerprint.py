@@ -50,7 +50,6 @@ def test_a_change_to_one_row_of_any_tensor_of_a_small_checkpoint_shows(tmp_path,
     assert saved(tmp_path / "a", tensors()) != saved(tmp_path / "b", changed)
 
 
-@pytest.mark.slow
 def test_a_700_gb_checkpoint_costs_megabytes(tmp_path):
     size, count = 15_000_000, 300
     for shard in range(160):  # sparse files

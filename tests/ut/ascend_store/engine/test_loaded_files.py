@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from testkit import models
-from testkit.hosts.selected import each_release, vllm_source
 from tests.ut.ascend_store.engine.test_fingerprint import engine_config
 from vllm_kvpool import config
 from vllm_kvpool.ascend_store.engine import fingerprint
@@ -190,11 +189,6 @@ def test_a_later_rank_that_cannot_read_its_weights_runs_and_shares_with_nobody(t
     engine = start(folder := copy(tmp_path / "checkpoint"))
     (folder / "model.safetensors").unlink()
     assert weights(engine, rank=1) != weights(engine, rank=1)
-
-
-@each_release
-def test_each_host_notes_when_an_engine_starts(release):
-    assert 'self.instance_id = f"{time.time_ns()}"' in vllm_source(release, "config/vllm.py")
 
 
 def test_preprocessing_is_known_by_the_content_of_its_files(tmp_path):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from vllm.config import DeviceConfig, VllmConfig
 
-from tests.ut.support.engine_cache import FULL, RECURRENT, EngineCache, request
+from tests.ut.ascend_store.scheduler.engine_cache import FULL, RECURRENT, EngineCache, request
 from vllm_kvpool.ascend_store.scheduler.admission import AdmissionWindow
 
 

@@ -1,6 +1,6 @@
 """Which blocks each of a request's saves takes."""
 
-from tests.ut.support.engine_cache import FULL, RECURRENT, SLIDING, EngineCache
+from tests.ut.ascend_store.scheduler.engine_cache import FULL, RECURRENT, SLIDING, EngineCache
 from vllm_kvpool.ascend_store.scheduler.identity import UNLIMITED
 
 ROOM = 100

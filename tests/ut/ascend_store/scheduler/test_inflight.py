@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.ut.support.engine_cache import FULL, EngineCache
+from tests.ut.ascend_store.scheduler.engine_cache import FULL, EngineCache
 from vllm_kvpool.ascend_store.messages import Plan
 from vllm_kvpool.ascend_store.scheduler.inflight import InflightJobs
 from vllm_kvpool.ascend_store.speeds import Speeds

@@ -1,6 +1,6 @@
 """The job that a hit becomes, and the sharing of one load."""
 
-from tests.ut.support.engine_cache import FULL, EngineCache, identity, request
+from tests.ut.ascend_store.scheduler.engine_cache import FULL, EngineCache, identity, request
 from vllm_kvpool.ascend_store.scheduler.loads import Loads
 from vllm_kvpool.ascend_store.scheduler.lookup import Lookup
 from vllm_kvpool.ascend_store.scheduler.search import PrefixSearch

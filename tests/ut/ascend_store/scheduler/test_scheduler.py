@@ -9,7 +9,7 @@ from vllm.config import DeviceConfig, KVTransferConfig, VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import RequestStatus
 
-from tests.ut.support.engine_cache import FULL, EngineCache, request
+from tests.ut.ascend_store.scheduler.engine_cache import FULL, EngineCache, request
 from vllm_kvpool import config
 from vllm_kvpool.ascend_store.messages import Answer, Band, Hello, Report
 from vllm_kvpool.ascend_store.rpc import LookupServer

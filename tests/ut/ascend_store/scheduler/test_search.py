@@ -2,7 +2,14 @@
 
 import pytest
 
-from tests.ut.support.engine_cache import FULL, RECURRENT, SLIDING, EngineCache, identity, request
+from tests.ut.ascend_store.scheduler.engine_cache import (
+    FULL,
+    RECURRENT,
+    SLIDING,
+    EngineCache,
+    identity,
+    request,
+)
 from vllm_kvpool.ascend_store.messages import BandShards
 from vllm_kvpool.ascend_store.scheduler.search import PrefixSearch
 

@@ -8,7 +8,6 @@ from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import WorkerLoRAManager
 
 from testkit import models
-from testkit.hosts.selected import vllm_source
 from vllm_kvpool.ascend_store.messages import adapter_reference
 from vllm_kvpool.ascend_store.worker.lora import Adapters
 from vllm_kvpool.format.fingerprint import adapter_digest
@@ -75,8 +74,6 @@ def test_files_that_are_touched_but_equal_still_count_and_are_read_once(
 
 
 def test_an_adapter_that_comes_as_tensors_is_not_known_by_the_files_at_its_path(adapters):
-    assert "    _lora_tensors: dict" in vllm_source("0.35.0rc1", "lora/request.py")
-
     class TensorRequest(LoRARequest):
         _lora_tensors: dict | None = None
 

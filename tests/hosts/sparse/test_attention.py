@@ -7,8 +7,8 @@ import torch
 
 from testkit.sim.engine import host
 from tests.e2e.sparse.reference import blocks_to_drop
-from tests.hosts.sparse.checks import worker as workers
-from tests.hosts.sparse.checks.worker import (
+from tests.hosts.sparse import worker as workers
+from tests.hosts.sparse.worker import (
     BLOCK,
     NUM_BLOCKS,
     RUNNERS,
@@ -18,7 +18,7 @@ from tests.hosts.sparse.checks.worker import (
 )
 
 # isort: split
-from tests.hosts.sparse.checks import kernels
+from tests.hosts.sparse import kernels
 from vllm_kvpool.ascend_store.messages import Plan, SparseRow, SparseStep
 from vllm_kvpool.ascend_store.sparse import scorer
 from vllm_kvpool.ascend_store.sparse.support import check_engine

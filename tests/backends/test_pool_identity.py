@@ -90,7 +90,6 @@ def master(tmp_path):
         yield master
 
 
-@pytest.mark.slow
 def test_a_mooncake_master_that_restarts_is_still_the_same_pool(master, engine, tmp_path):
     os.environ.update(master.env(global_segment_size="16MB", local_buffer_size="16MB"))
     decoder, prefiller = engine("mooncake"), engine("mooncake")

@@ -27,7 +27,7 @@ def served(tmp_path_factory):
     def run(version):
         host = ROOT / ".venv/hosts" / version  # the CPU engine's vLLM is the installed one
         env = os.environ | {"PYTHONPATH": str(host), "VLLM_PLUGINS": ""}
-        command = [sys.executable, "-m", "tests.ut.support.serve_metrics", folder / version]
+        command = [sys.executable, "-m", "tests.hosts.metrics.serve_metrics", folder / version]
         subprocess.run(command, cwd=ROOT, env=env, check=True)
         result = json.loads((folder / version).read_text())
         assert result["version"].startswith(version)
@@ -61,7 +61,6 @@ def dashboard_queries():
 
 @everywhere
 @each_set_up
-@pytest.mark.slow
 def test_every_series_is_served_as_zero_before_the_first_request(served, version, set_up):
     before = samples(served[version][set_up]["before"], "1")
     assert set(before.values()) == {0}
@@ -71,7 +70,6 @@ def test_every_series_is_served_as_zero_before_the_first_request(served, version
 
 @everywhere
 @each_set_up
-@pytest.mark.slow
 def test_samples_add_up_over_ranks_and_steps_under_their_own_engine(served, version, set_up):
     page = served[version][set_up]["after"]
     after = samples(page, "1")
@@ -85,7 +83,6 @@ def test_samples_add_up_over_ranks_and_steps_under_their_own_engine(served, vers
 
 @everywhere
 @each_set_up
-@pytest.mark.slow
 def test_the_log_has_one_line_for_what_happened_since_the_last(served, version, set_up):
     (line,) = served[version][set_up]["log"]
     assert dict(re.findall(r"kvpool_(\w+)(?:=|': )([\d.]+)", line)) == {
@@ -97,7 +94,6 @@ def test_the_log_has_one_line_for_what_happened_since_the_last(served, version, 
     }
 
 
-@pytest.mark.slow
 def test_each_metric_and_label_that_monitoring_names_is_served(served):
     families = text_string_to_metric_families(served["0.32.0"]["alone"]["before"])
     series = [sample for family in families for sample in family.samples]

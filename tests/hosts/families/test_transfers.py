@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from testkit.families import FAMILIES
-from tests.hosts.families.checks.engine import Model, pool
+from tests.hosts.families.engine import Model, pool
 from vllm_kvpool.format.header import HEADER_BYTES
 from vllm_kvpool.format.seal import SEAL_BYTES
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from testkit.families import FAMILIES
-from tests.hosts.families.checks.engine import Model, pool
+from tests.hosts.families.engine import Model, pool
 
 
 def share(folder, *models):

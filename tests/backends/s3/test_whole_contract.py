@@ -2,14 +2,10 @@
 
 import pytest
 
-from testkit.s3 import Bucket, Minio
+from testkit.s3 import Bucket
 from vllm_kvpool.backends.contract import BackendContract
 
-
-@pytest.fixture(scope="module")
-def minio(tmp_path_factory):
-    with Minio(tmp_path_factory.mktemp("minio")) as server:
-        yield server
+pytestmark = pytest.mark.soak
 
 
 class TestS3(BackendContract):
