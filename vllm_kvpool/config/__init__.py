@@ -136,9 +136,10 @@ class Settings:
     has_store: bool  # False for UCM's pipeline `Empty`
     warnings: tuple[str, ...]  # about settings that may not do what the user expects
     ttl_s: float | None = None  # the default and the limit of each request's time to live
-    # The options do not show these two. `support.check` sets them from the engine's config.
+    # The options do not show these three. `support.check` sets them from the engine's config.
     can_recompute: bool = True
     prefill_writes_right_kv: bool = True
+    activations: str | None = None  # how the shared KV's were quantized, if the role decides that
 
     @property
     def is_idle(self) -> bool:

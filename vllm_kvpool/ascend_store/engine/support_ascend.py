@@ -40,6 +40,7 @@ def check(vllm_config: Any, settings: Settings, role: str) -> Settings:
     check_age(vllm_config)
     if fault := _host_fault(vllm_config, role):
         raise ConfigError(f"On vllm-ascend {ascend_version()}, {fault}.")
+    settings = _adapt_to_mixed_quantization(vllm_config, settings, role)
     return _adapt_to_decoder(vllm_config, settings, role)
 
 
@@ -72,6 +73,27 @@ def _too_old(subject: str) -> ConfigError:
         f"{subject} is not supported on vllm-ascend {ascend_version()}. Upgrade to "
         f"{min(releases.HAS_CURRENT_CACHE_KINDS)}, or {_USE_HOST_CONNECTOR}."
     )
+
+
+def _adapt_to_mixed_quantization(config: Any, settings: Settings, role: str) -> Settings:
+    """With W8A8_MIX, a producer quantizes activations dynamically, as an engine with no connector
+    does. The other roles do so statically, which gives coarser KV."""
+    if "W8A8_MIX" not in getattr(config.quant_config, "quant_description", {}).values():
+        return settings
+    if role == "kv_both":
+        logger.warning(
+            "kvpool: with kv_role=kv_both, vllm-ascend quantizes the activations of a W8A8_MIX "
+            "model statically, so answers differ from those with no connector. This engine shares "
+            "KV only with other kv_both engines"
+        )
+        return dataclasses.replace(settings, activations="static")
+    if role == "kv_consumer" and settings.saves:
+        logger.warning(
+            "kvpool saves nothing, since a kv_consumer with a W8A8_MIX model computes coarser KV "
+            "than the producers whose keys it shares"
+        )
+        settings = dataclasses.replace(settings, saves=False, save_decode=False)
+    return dataclasses.replace(settings, activations="dynamic")
 
 
 def _adapt_to_decoder(config: Any, settings: Settings, role: str) -> Settings:

@@ -26,6 +26,7 @@ _FIXES = {
     "dtype": "Give both the same --dtype.",
     "kv_dtype": "Give both the same --kv-cache-dtype and --mamba-ssm-cache-dtype.",
     "quantization": "Give both the same --quantization.",
+    "activations": "With W8A8_MIX, give both kv_role=kv_both, or neither.",
     "settings": "Give both the same value of each of these flags and variables.",
     "other_ranks": "Give every node of an engine the same checkpoint and environment.",
     "draft": "Give both the same --speculative-config.",

@@ -39,7 +39,7 @@ def older_parts(vllm_config: Any, settings: Settings) -> dict[str, str]:
 
     Empty for most engines, and for one to which that release's objects could give wrong KV.
     """
-    if host_settings.describe(vllm_config, host_settings.CHANGE_ALL_KV):
+    if settings.activations or host_settings.describe(vllm_config, host_settings.CHANGE_ALL_KV):
         return {}
     model, draft = vllm_config.model_config, draft_model(vllm_config)
     parts = {}
@@ -98,6 +98,8 @@ def _config_parts(vllm_config: Any, settings: Settings) -> dict[str, str]:
             parts["lora_targets"] = short_digest(sorted(targets))
         if getattr(lora, "enable_tower_connector_lora", False):
             parts["lora_tower"] = "true"
+    if settings.activations:
+        parts["activations"] = settings.activations
     parts |= ascend_parts(vllm_config)
     return parts | _vouched_versions(parts, settings)
 
