@@ -1,0 +1,79 @@
+"""The environment in which Python finds a release of vllm-ascend, and stand-ins for its NPU."""
+
+import functools
+import hashlib
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from testkit.engines import CHECKOUT
+from testkit.hosts import releases
+
+# What vllm-ascend imports and the CPU engine lacks. They stay out of the other tests' sight.
+PACKAGES = [
+    "concurrent-log-handler==0.9.31",
+    "pandas==3.1.2",
+    "portalocker==4.5.0",
+    "scipy==1.17.1",
+]
+# `import torch` calls this, as it does the real torch_npu's.
+_ENTRY_POINT = "[torch.backends]\ntorch_npu = testkit.ascend.standins.install:install\n"
+
+
+@functools.cache
+def environment(release):
+    """Variables under which a plain `vllm serve` runs on `release`. Installs what is missing."""
+    host, driver = releases.install(release), _driver_folder(release)
+    _pass_for("torchvision", host, driver)
+    (_pass_for("torch-npu", host, driver) / "entry_points.txt").write_text(_ENTRY_POINT)
+    return {
+        "PYTHONPATH": ":".join(map(str, [host, _packages(), driver, CHECKOUT])),
+        "LD_LIBRARY_PATH": str(driver),
+        "TRITON_INTERPRET": "1",
+        "VLLM_DISABLE_COMPILE_CACHE": "1",  # its keys know nothing of the references
+    }
+
+
+def _packages():
+    recipe = hashlib.sha256(" ".join(PACKAGES).encode()).hexdigest()[:8]
+    folder = Path(sys.prefix, "host-packages", recipe)
+    if not folder.exists():
+        print(f"Installing {', '.join(PACKAGES)}", flush=True)
+        folder.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as work:
+            draft = Path(work, recipe)
+            pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check", "install"]
+            subprocess.run(
+                [*pip, "--no-deps", "--no-compile", f"--target={draft}", *PACKAGES], check=True
+            )
+            if not folder.exists():  # another test process may have been quicker
+                draft.rename(folder)
+    return folder
+
+
+@functools.cache
+def _scratch():
+    return tempfile.TemporaryDirectory(prefix="kvpool-ascend-")
+
+
+def _driver_folder(release):
+    """A new folder, in which the mock driver has the name of CANN's."""
+    # Late, since a forked engine may import this module, and then the pool's extensions anew.
+    from testkit.npu import mock_npu
+
+    folder = Path(_scratch().name, release)
+    folder.mkdir()
+    (folder / "libacl_rt.so").symlink_to(mock_npu.library(old_cann=False))
+    return folder
+
+
+def _pass_for(name, host, folder):
+    """Let the distribution seem installed, at the version that the host requires."""
+    (metadata,) = host.glob("vllm_ascend-*.dist-info/METADATA")
+    version = re.search(rf"Requires-Dist: {name}==(\S+)", metadata.read_text())[1]
+    info = folder / f"{name.replace('-', '_')}-{version}.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    return info
