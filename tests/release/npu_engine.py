@@ -243,7 +243,9 @@ class NpuEngine(ExitStack):
         for _, specs in sorted(specs_by_group.items()):
             rules = Fields(block_size=_block_size(specs), kv_cache_specs=specs)
             if self._host == NEW:
-                groups.append(Fields(**vars(rules), manager_cls=type(next(iter(specs.values())))))
+                distinct = tuple(specs.values())
+                rules.manager_cls, rules.distinct_specs = type(distinct[0]), distinct
+                groups.append(rules)
             else:
                 groups.append(Fields(kv_cache_spec=rules, layer_names=list(specs)))
         return Fields(num_blocks=BLOCKS, kv_cache_groups=groups)

@@ -44,6 +44,11 @@ def test_a_tested_release_has_every_required_feature(release):
     assert features.missing("vllm_ascend", HOSTS / release) == []
 
 
+@pytest.mark.parametrize("package", ["vllm", "vllm_ascend"])
+def test_the_newest_release_has_all_that_a_newer_one_must(package):
+    assert features.missing(package, HOSTS / NEWEST, features.REQUIRED_OF_NEWER) == []
+
+
 def function(release, path, name):
     """A function's source, whether or not it is a method; empty if the release lacks it."""
     if not (HOSTS / release / "vllm_ascend" / path).exists():
@@ -314,6 +319,26 @@ def test_no_name_that_we_read_with_a_default_goes_unchecked():
     assert names - OPTIONAL.keys() == not_settings
 
 
+# What the engine's package reads with a default, and a newer release is free to drop.
+MAY_GO = {
+    "only older releases reach it": "calculate_kv_scales mamba_cache_mode compress_ratio "
+    "non_causal recomputed_reqs _max_admission_blocks_per_request use_eagle attention_groups",
+    "the switch of a feature": "hisparse_config enable_fault_tolerance",
+    "it costs at most speed, or a field of a reply": "max_num_active_seqs "
+    "max_num_inflight_kv_loads _connector_finished _peeked",
+    "a checkpoint's own": "auto_map index_topk",
+    "`manager_cls` chooses another branch": "kv_cache_specs",
+}
+
+
+def test_no_default_is_reached_by_a_newer_release_in_silence():
+    ours = "".join(path.read_text() for path in (PRODUCT / "engine").rglob("*.py"))
+    read = set(re.findall(r"""(?:getattr|hasattr)\([\w.]+, ["'](\w+)""", ours))
+    needs = features.REQUIRED + features.REQUIRED_OF_NEWER
+    required = {name for need in needs for name in re.split("[ |]", need.names)}
+    assert read - required == set(" ".join(MAY_GO.values()).split())
+
+
 # Recurrent models.
 
 
@@ -357,7 +382,7 @@ def test_one_that_keeps_none_is_told_of_flags_that_the_release_has(release):
 @pytest.fixture
 def site(tmp_path, monkeypatch):
     """A copy of what the check reads of the newest release, to be edited and given any version."""
-    for place in {need.place for need in features.REQUIRED}:
+    for place in {need.place for need in features.REQUIRED + features.REQUIRED_OF_NEWER}:
         original, copy = HOSTS / NEWEST / place, tmp_path / place
         copy.parent.mkdir(parents=True, exist_ok=True)
         if original.is_dir():
@@ -434,6 +459,31 @@ def test_a_newer_release_that_lacks_a_feature_is_refused_by_its_name(site, monke
     )
     _, finding = install.check_versions()
     assert (finding.status, finding.detail) == ("fail", str(refusal.value))
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("vllm/v1/kv_cache_interface.py", "distinct_specs"),
+        ("vllm/v1/kv_cache_interface.py", "dcp_sharded"),
+        ("vllm/config/vllm.py", "num_hash_lookahead_tokens"),
+        ("vllm/v1/core/sched/output.py", "boundary_state_offloads"),
+        ("vllm/v1/core/sched/prefix_lm_scheduler.py", "PrefixLMScheduler"),
+        ("vllm_ascend/quantization/configs/modelslim_config.py", "enable_c8_quant"),
+    ],
+)
+def test_a_newer_release_is_not_taken_for_an_older_one_that_lacked_a_name(site, path, name):
+    (site / path).write_text((site / path).read_text().replace(name, "renamed"))
+    with pytest.raises(ConfigError, match=rf"relies on: [^,]*{name}[^,]*\. Install"):
+        features.check_release("0.36.0", "0.36.0rc1")
+
+
+def test_a_newer_release_may_keep_all_stages_specs_as_vllm_036_does(site):
+    path = site / "vllm/v1/kv_cache_interface.py"
+    text = path.read_text().replace("distinct_specs", "renamed")
+    moved = "class KVCacheConfig:\n    global_kv_cache_groups: tuple\n"
+    path.write_text(text.replace("class KVCacheConfig:\n", moved))
+    assert "has the features" in features.check_release("0.36.0", "0.36.0rc1")
 
 
 def test_a_name_may_move_to_an_ancestor_in_another_file(tmp_path):

@@ -8,7 +8,7 @@ import ast
 import functools
 import importlib.util
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,23 +20,25 @@ class Needs(NamedTuple):
     """The names that the project uses of one class, or of one module."""
 
     place: str  # a file, or a folder in which the class may move
-    owner: str  # the class; empty for the names of the file itself
+    owner: str  # the class, or "One|Other"; empty for the names of the file itself
     names: str  # separated by spaces. "old|new" is met by either
 
 
 _CONFIG = "vllm/config"
 _CONNECTORS = "vllm/distributed/kv_transfer/kv_connector"
 _CORE = "vllm/v1/core"
+_CACHE = "vllm/v1/kv_cache_interface.py"
 
-# Every tested release has all of these. A name that is read with a default is not listed.
+# Every tested release has all of these. A name that is read with a default is in the next table.
 REQUIRED = (
     # The engine's config.
     Needs(
         _CONFIG,
         "VllmConfig",
         "additional_config attention_config cache_config compilation_config device_config "
-        "kv_events_config kv_transfer_config load_config lora_config max_concurrent_batches "
-        "model_config parallel_config quant_config scheduler_config speculative_config",
+        "instance_id kv_events_config kv_transfer_config load_config lora_config "
+        "max_concurrent_batches model_config parallel_config quant_config scheduler_config "
+        "speculative_config",
     ),
     Needs(
         _CONFIG,
@@ -82,7 +84,7 @@ REQUIRED = (
     Needs(_CONNECTORS, "MultiConnector", "_kv_transfer_config"),
     Needs("vllm/v1/outputs.py", "KVConnectorOutput", "finished_recving kv_connector_worker_meta"),
     # The KV cache, and what a request's KV depends on.
-    Needs("vllm/v1/kv_cache_interface.py", "KVCacheConfig", "kv_cache_groups num_blocks"),
+    Needs(_CACHE, "KVCacheConfig", "kv_cache_groups num_blocks"),
     Needs(
         "vllm/v1/request.py",
         "Request",
@@ -118,6 +120,61 @@ REQUIRED = (
     Needs("vllm_ascend/quantization/utils.py", "", "get_model_file"),
 )
 
+# What the newest tested release has, and the project reads with a default or knows by its name. A
+# newer release that lacked one would be taken for an older one, and could get wrong KV in silence.
+# The switch of a feature that the pool refuses or keeps apart is not listed: it may go with it.
+REQUIRED_OF_NEWER = (
+    # What is in the keys.
+    Needs(_CONFIG, "VllmConfig", "num_hash_lookahead_tokens"),
+    Needs(_CONFIG, "ModelConfig", "model_weights quantization_config"),
+    Needs(_CONFIG, "CacheConfig", "kv_cache_layout mamba_ssm_cache_dtype"),
+    Needs(_CONFIG, "AttentionConfig", "indexer_kv_dtype"),
+    Needs(_CONFIG, "LoRAConfig", "enable_tower_connector_lora target_modules"),
+    Needs(_CONFIG, "MultiModalConfig", "media_io_kwargs mm_processor_kwargs video_pruning_rate"),
+    # Which requests may share.
+    Needs("vllm/v1/request.py", "Request", "prompt_is_token_ids"),
+    Needs("vllm/sampling_params.py", "SamplingParams", "extra_args"),
+    Needs("vllm/pooling_params.py", "PoolingParams", "extra_kwargs"),
+    Needs("vllm/lora/request.py", "_TensorLoRARequest", "_lora_tensors"),
+    Needs("vllm/v1/engine/core.py", "EngineCore", "set_weight_version"),
+    # What a block holds.
+    Needs(
+        _CACHE,
+        "KVCacheGroup",
+        "dcp_sharded enable_kv_transfer host_resident manager_cls prefix_cacheable "
+        "prefix_replay_tokens",
+    ),
+    Needs(_CACHE, "KVCacheGroup|KVCacheConfig", "distinct_specs|global_kv_cache_groups"),
+    Needs(_CACHE, "MLAAttentionSpec", "tokens_per_state"),
+    Needs(
+        f"{_CORE}/single_type_kv_cache_manager.py",
+        "",
+        "CircularBufferManager DFlashSlidingWindowManager MambaManager",
+    ),
+    Needs(_CORE, "PrefixLMScheduler", "schedule"),
+    Needs(
+        "vllm_ascend/quantization",
+        "AscendModelSlimConfig",
+        "enable_c8_quant enable_fa_quant quant_description",
+    ),
+    Needs("vllm_ascend/attention/mla_v1.py", "AscendMLAImpl", "enable_kv_nz fa_quant_layer"),
+    Needs("vllm_ascend/attention", "AscendAttentionBackendImpl", "use_bnsd_kv_cache"),
+    Needs("vllm_ascend/attention", "AscendFlashAttentionImpl", "use_hnd_kv_cache"),
+    Needs("vllm_ascend/core/kv_cache_interface.py", "AscendSFAIndexerCacheSpec", "indexer_cp_size"),
+    # When a block is final, and when it is free.
+    Needs(
+        _CONNECTORS,
+        "KVConnectorBase_V1",
+        "get_transfer_results has_pending_block_frees has_pending_push_work on_new_request "
+        "restore_kv_caches unregister_kv_caches",
+    ),
+    Needs(_CORE, "Scheduler", "kv_holding_waiting"),
+    Needs(_CORE, "SchedulerOutput", "kv_connector_block_state"),
+    Needs(_CORE, "KVConnectorBlockState", "boundary_state_offloads"),
+    Needs(_CORE, "SingleTypeKVCacheManager", "max_admission_blocks_per_request"),
+    Needs(_CORE, "HybridKVCacheCoordinator", "find_longest_cache_hit_per_group"),
+)
+
 
 def check_release(vllm_version: str, ascend_version: str | None) -> str | None:
     """None for a tested release, and a warning for any other that has the required features.
@@ -127,14 +184,16 @@ def check_release(vllm_version: str, ascend_version: str | None) -> str | None:
     if releases.is_tested(vllm_version, ascend_version):
         return None
     if ascend_version is None:
-        packages = ["vllm"]
         installed, tested = f"vLLM {vllm_version}", f"vLLM {releases.CPU_VLLM}"
     else:
-        packages = ["vllm", "vllm_ascend"]
         closest = releases.closest(ascend_version)
         installed = f"vllm-ascend {ascend_version} with vLLM {vllm_version}"
         tested = f"vllm-ascend {closest} with vLLM {releases.VLLM_OF[closest]}"
-    if lacking := [name for package in packages for name in missing(package, _site(package))]:
+    newest, its_vllm = list(releases.VLLM_OF.items())[-1]
+    lacking = _lacking("vllm", vllm_version, its_vllm)
+    if ascend_version is not None:
+        lacking += _lacking("vllm_ascend", ascend_version, newest)
+    if lacking:
         way_out = f"Install {tested}, or upgrade vllm-kvpool"
         if ascend_version is not None:
             way_out += ", or set KVPOOL_USE_HOST_CONNECTOR=1 to use vllm-ascend's own connector"
@@ -147,17 +206,22 @@ def check_release(vllm_version: str, ascend_version: str | None) -> str | None:
     )
 
 
-def missing(package: str, site: Path | None) -> list[str]:
+def _lacking(package: str, version: str, newest_tested: str) -> list[str]:
+    more = REQUIRED_OF_NEWER if releases.is_at_least(version, newest_tested) else ()
+    return missing(package, _site(package), REQUIRED + more)
+
+
+def missing(package: str, site: Path | None, needs: Iterable[Needs] = REQUIRED) -> list[str]:
     """The required names that `package` lacks. `site` is the folder that it is installed in."""
     read = functools.cache(Path.read_bytes)
     lacking = []
-    for place, owner, names in REQUIRED:
+    for place, owner, names in needs:
         if place.partition("/")[0] != package:
             continue
         defined = defined_names(site / place, owner, read) if site else set()
         for name in names.split():
             if defined.isdisjoint(name.split("|")):
-                lacking.append(f"{owner or place}.{name.replace('|', ' or ')}")
+                lacking.append(f"{owner or place}.{name}".replace("|", " or "))
     return lacking
 
 
@@ -178,7 +242,7 @@ def defined_names(
     if not owner:
         return {name for file in files for name in _bound_names(ast.parse(read(file)))}
     names: set[str] = set()
-    wanted = [owner]
+    wanted = owner.split("|")
     for class_name in wanted:  # grows by the ancestors of each class that is found
         for definition in _class_definitions(class_name, map(read, files)):
             names.update(_bound_names(definition), _set_on_self(definition))

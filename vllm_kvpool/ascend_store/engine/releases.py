@@ -87,6 +87,10 @@ def closest(ascend_version: str) -> str:
     return not_newer[-1] if not_newer else next(iter(VLLM_OF))
 
 
+def is_at_least(version: str, release: str) -> bool:
+    return _order(version) >= _order(release)
+
+
 def text_is_true(text: str, ascend_version: str) -> bool:
     """How a version reads a switch in `--additional-config` whose value is in quotes."""
     if closest(ascend_version) in PARSES_TEXT_FLAGS:

@@ -1,4 +1,7 @@
-"""What the project reads from vLLM and vllm-ascend, in one form for all of their versions."""
+"""What the project reads from vLLM and vllm-ascend, in one form for all of their versions.
+
+A default here stands for older releases. features.py keeps a newer one from reaching it.
+"""
 
 import importlib.metadata
 from collections.abc import Iterable, Mapping, Sequence
@@ -64,7 +67,7 @@ class CacheGroup(NamedTuple):
     number: int
     block_size: int  # the tokens that a block stands for, on all ranks together
     recurrent: bool  # a block holds the state at its end, and not one entry for each token
-    specs: dict[str, Any]  # by layer name; on the scheduler side, only the first stage's
+    specs: dict[str, Any]  # by layer name; a scheduler before 0.36 has the first stage's
     pooled: bool = True  # false if it cannot be prefix-cached; the engine rebuilds it after a hit
     compressed: bool = False  # in some layer, one row stands for several tokens
     dcp_size: int = 1  # the ranks among which a block's tokens are dealt out
@@ -90,11 +93,6 @@ class GroupSource(NamedTuple):
     @property
     def prefix_cacheable(self) -> bool:
         return bool(getattr(self.rules, "prefix_cacheable", True))
-
-    @property
-    def compressed(self) -> bool:
-        specs = getattr(self.rules, "distinct_specs", None) or self.specs.values()
-        return any(tokens_per_row(spec) > 1 for spec in specs)
 
 
 class BoundaryState(NamedTuple):
@@ -207,11 +205,22 @@ def group_source(group: Any) -> GroupSource:
     return GroupSource(rules, type(next(iter(specs.values()), rules)), specs)
 
 
+def _specs_of_all_stages(kv_cache_config: Any, number: int) -> Iterable[Any]:
+    """Before 0.35 only this stage's are known, but the pool serves no compressed KV there."""
+    if whole_groups := getattr(kv_cache_config, "global_kv_cache_groups", None):  # from vLLM 0.36
+        return group_source(whole_groups[number]).specs.values()
+    group = kv_cache_config.kv_cache_groups[number]
+    if hasattr(group, "manager_cls"):
+        return tuple(group.distinct_specs)
+    return group_source(group).specs.values()
+
+
 def cache_groups(kv_cache_config: Any, dcp_size: int = 1) -> list[CacheGroup]:
     """All of the engine's groups, also those that the pool skips."""
     groups = []
     for number, source in enumerate(map(group_source, kv_cache_config.kv_cache_groups)):
         num_token_shards = dcp_size if getattr(source.rules, "dcp_sharded", False) else 1
+        all_specs = _specs_of_all_stages(kv_cache_config, number)
         groups.append(
             CacheGroup(
                 number,
@@ -219,7 +228,7 @@ def cache_groups(kv_cache_config: Any, dcp_size: int = 1) -> list[CacheGroup]:
                 source.recurrent,
                 source.specs,
                 pooled=source.prefix_cacheable or source.recurrent,
-                compressed=source.compressed,
+                compressed=any(tokens_per_row(spec) > 1 for spec in all_specs),
                 dcp_size=num_token_shards,
                 num_replay_tokens=getattr(source.rules, "prefix_replay_tokens", 0),
                 read_at_end="DFlash" in class_names(source.kind),
