@@ -52,7 +52,7 @@ spec:
         runAsNonRoot: true
       containers:
         - name: engine
-          image: registry.example.com/vllm-kvpool:1
+          image: vllm-kvpool:1 # from deploy/Dockerfile
           args:
             - vllm
             - serve

@@ -33,7 +33,7 @@ spec:
         runAsNonRoot: true
       containers:
         - name: engine
-          image: registry.example.com/vllm-kvpool:1
+          image: vllm-kvpool:1 # from deploy/Dockerfile
           args:
             - vllm
             - serve
@@ -104,7 +104,7 @@ spec:
       securityContext: {runAsUser: 1000, runAsGroup: 1000, runAsNonRoot: true}
       containers:
         - name: master
-          image: registry.example.com/vllm-kvpool:1
+          image: vllm-kvpool:1 # from deploy/Dockerfile
           args: [mooncake_master, --rpc_port=50051, --default_kv_lease_ttl=11000]
           ports:
             - {name: rpc, containerPort: 50051}

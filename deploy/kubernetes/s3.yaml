@@ -32,7 +32,7 @@ spec:
         runAsNonRoot: true
       containers:
         - name: engine
-          image: registry.example.com/vllm-kvpool:1
+          image: vllm-kvpool:1 # from deploy/Dockerfile
           args:
             - vllm
             - serve
@@ -98,7 +98,7 @@ spec:
           securityContext: {runAsUser: 1000, runAsGroup: 1000, runAsNonRoot: true}
           containers:
             - name: clear
-              image: registry.example.com/vllm-kvpool:1
+              image: vllm-kvpool:1 # from deploy/Dockerfile
               args: [kvpool, clear, --expired, "--kv-transfer-config=$(POOL)"]
               env:
                 - name: POOL

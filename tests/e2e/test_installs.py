@@ -48,6 +48,7 @@ def dist(tmp_path_factory):
     return copy / "dist"
 
 
+@pytest.mark.soak
 def test_the_sdist_has_every_file_that_a_build_needs(dist):
     (sdist,) = dist.glob("*.tar.gz")
     assert set(tracked(*BUILD_INPUTS)) <= archived(sdist)
@@ -68,6 +69,7 @@ def test_a_git_clone_packages_every_file_that_a_build_needs(tmp_path):
     assert set(tracked(*BUILD_INPUTS)) <= archived(sdist)
 
 
+@pytest.mark.soak
 def test_the_wheel_built_from_the_sdist_is_whole_and_serves_a_hit(rig, gqa, dist):
     (wheel,) = dist.glob("*.whl")
     target = rig.path("site")

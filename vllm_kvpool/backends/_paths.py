@@ -1,6 +1,7 @@
 """Settings that name a folder. Any text is a valid path, so a mistake would make a stray folder."""
 
 import os
+import pwd
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,19 @@ def read_folder(name: str, value: object) -> str:
         if isinstance(value, str) and value.strip() and b"\0" not in os.fsencode(value):
             return os.path.abspath(os.path.expanduser(value))
     raise ConfigError(f'{name} is {value!r}; give a folder such as "/mnt/kvpool"')
+
+
+def cache_folder(name: str) -> str:
+    """The default of a setting: ours among the user's caches. As the XDG specification asks, a
+    variable counts only if it holds an absolute path."""
+    if os.path.isabs(caches := os.environ.get("XDG_CACHE_HOME", "")):
+        return os.path.join(caches, "vllm-kvpool")
+    if not os.path.isabs(home := os.environ.get("HOME", "")):
+        with suppress(KeyError):  # a container's user may have no entry
+            home = pwd.getpwuid(os.getuid()).pw_dir
+    if not os.path.isabs(home):
+        raise ConfigError(f"this user has no home folder; set {name}, XDG_CACHE_HOME or HOME")
+    return os.path.join(home, ".cache", "vllm-kvpool")
 
 
 def why_not_a_folder(name: str, value: object) -> str | None:

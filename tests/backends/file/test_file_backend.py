@@ -1,5 +1,6 @@
 import fcntl
 import os
+import pwd
 import shutil
 import signal
 import stat
@@ -8,6 +9,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -83,6 +85,33 @@ def test_the_default_folder_is_private_and_in_the_users_cache(tmp_path, monkeypa
 
     assert stored(tmp_path / "vllm-kvpool") == {"a"}
     assert not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
+
+
+@pytest.mark.parametrize(
+    ("cache", "home", "expected"),
+    [
+        ("/cache/", "/home/a", "/cache"),
+        (None, "/home/a/", "/home/a/.cache"),
+        (None, "/", "/.cache"),
+        *((ignored, "/home/a", "/home/a/.cache") for ignored in ("", " ", "relative", "~/c")),
+        *((None, ignored, "/listed/.cache") for ignored in (None, "", "relative")),
+    ],
+)
+def test_the_default_folder_follows_the_xdg_rules(monkeypatch, cache, home, expected):
+    monkeypatch.setattr(pwd, "getpwuid", lambda _: SimpleNamespace(pw_dir="/listed"))
+    for name, text in (("XDG_CACHE_HOME", cache), ("HOME", home)):
+        monkeypatch.setenv(name, text or "")
+        if text is None:
+            monkeypatch.delenv(name)
+    assert FileBackend(Context()).root == f"{expected}/vllm-kvpool"
+
+
+def test_a_user_with_no_home_is_asked_for_a_folder(monkeypatch):
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.delenv("HOME", raising=False)
+    with pytest.raises(ConfigError, match=r"no home folder.*fs_storage_path"):
+        FileBackend(Context())
 
 
 @pytest.mark.parametrize("mode", [0o770, 0o1777, 0o755])

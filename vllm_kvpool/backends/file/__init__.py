@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 
-from platformdirs import user_cache_dir
-
 from vllm_kvpool import _files
 from vllm_kvpool.backends._paths import (
+    cache_folder,
     check_usable,
     nearest_existing,
     read_folder,
@@ -242,7 +241,7 @@ class FileBackend(Backend):
 
     def _read_root(self) -> str:
         if (option := self.context.options.get("fs_storage_path")) is None:
-            return read_folder("fs_storage_path", user_cache_dir("vllm-kvpool"))
+            return read_folder("fs_storage_path", cache_folder("fs_storage_path"))
         root = read_folder("fs_storage_path", option)
         if mistake := why_not_a_folder("fs_storage_path", option):
             if not os.path.isdir(Folder(root).top):
