@@ -85,11 +85,11 @@ check-sim-%:
 	$(ON_HOST) $* $(GIVE_WAY) $(PYTEST) tests/sim/scenarios \
 		$(if $(or $(SOAK),$(filter $(NEWEST),$*)),tests/sim/test_search.py) $(SOAK)
 
-# The next two boot a worker, and the simulation replaces the product's threads, so none of the
-# three can share a process.
+# A host's workers, which the simulation would leave without real threads. The families go first,
+# since the sparse tests register stand-ins for some of their models.
 check-workers-%:
-	$(ON_HOST) $* $(GIVE_WAY) $(PYTEST) tests/hosts/sparse \
-		$(if $(filter $(NEWEST),$*),tests/hosts/families) $(SOAK)
+	$(ON_HOST) $* $(GIVE_WAY) $(PYTEST) $(if $(filter $(NEWEST),$*),tests/hosts/families) \
+		tests/hosts/sparse tests/hosts/metrics/test_served.py $(SOAK)
 
 check-families:
 	$(ON_HOST) $(NEWEST) $(GIVE_WAY) $(PYTEST) tests/sim/families $(SOAK)

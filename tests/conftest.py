@@ -1,5 +1,4 @@
-"""No test reads the developer's pool settings or writes to their default pool."""
-
+import gc
 import os
 
 import pytest
@@ -10,9 +9,18 @@ collect_ignore = ["sim", "hosts/families", "hosts/sparse"]
 SETTINGS = ("MOONCAKE_", "MMC_", "YR_", "DS_", "AWS_", "KVPOOL_", "PYTHONHASHSEED")
 TIMEOUTS = ("ASCEND_CONNECT_TIMEOUT", "ASCEND_TRANSFER_TIMEOUT")
 
+# Collecting imports vLLM, whose many objects the garbage collector need never walk.
+gc.disable()
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_environment(tmp_path_factory):
+    """No test reads the developer's pool settings or writes to their default pool."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):

@@ -142,10 +142,10 @@ def _parts(cache):
 
 def _distinct(tensors):
     """Without those that are another view of the bytes of a larger or earlier one."""
-    kept, seen = [], np.empty(0, np.int64)
+    kept = []
     for tensor in sorted(tensors, key=lambda tensor: -tensor.pages[0].size):
-        addresses = tensor.first_page_addresses()
-        if not np.isin(addresses, seen).all():
+        near = [each for each in kept if np.may_share_memory(each.pages[0], tensor.pages[0])]
+        seen = [each.first_page_addresses() for each in near]
+        if not (near and np.isin(tensor.first_page_addresses(), np.concatenate(seen)).all()):
             kept.append(tensor)
-            seen = np.concatenate([seen, addresses])
     return kept

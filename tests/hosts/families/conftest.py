@@ -1,13 +1,4 @@
-import gc
-
 import pytest
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _spare_the_collector():
-    gc.freeze()  # or each full collection walks all of vLLM
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -8,9 +8,9 @@ import pytest
 import vllm
 
 from testkit import models
+from testkit.hosts.engine_config import engine_config
 from testkit.hosts.selected import HOSTS, SELECTED
 from tests.hosts.settings import classed_settings, declared_settings
-from tests.ut.ascend_store.engine.test_fingerprint import engine_config
 from vllm_kvpool import config
 from vllm_kvpool.ascend_store.engine import fingerprint, releases, versions
 from vllm_kvpool.ascend_store.engine.fingerprint import host_settings, media

@@ -49,9 +49,10 @@ def _write(key, value, key_cache, value_cache, slot_mapping=None, slot_indices=N
         cache[slots // cache.shape[1], slots % cache.shape[1]] = new
 
 
-def install():
-    torch_npu.npu_fused_infer_attention_score = _fused
-    torch_npu._npu_paged_attention = _paged
-    torch_npu._npu_reshape_and_cache = torch_npu.npu_scatter_pa_kv_cache = _write
-    torch.ops._C_ascend.npu_scatter_pa_kv_cache = _write
-    torch.Tensor.pin_memory = lambda tensor, *_: tensor
+def install(patch):
+    patch.setattr(torch_npu, "npu_fused_infer_attention_score", _fused)
+    patch.setattr(torch_npu, "_npu_paged_attention", _paged)
+    patch.setattr(torch_npu, "_npu_reshape_and_cache", _write)
+    patch.setattr(torch_npu, "npu_scatter_pa_kv_cache", _write)
+    patch.setattr(torch.ops._C_ascend, "npu_scatter_pa_kv_cache", _write, raising=False)
+    patch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor)

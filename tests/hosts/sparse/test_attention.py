@@ -28,6 +28,11 @@ STRIDE = 3
 LAYOUTS = ["NHD", "HND"] if host.MINOR >= 35 else ["NHD"]
 
 
+@pytest.fixture(autouse=True)
+def _reference_kernels(monkeypatch):
+    kernels.install(monkeypatch)
+
+
 class Request:
     """Keeps its keys and values in order, apart from the engine's cache."""
 

@@ -37,7 +37,6 @@ from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
 from testkit.sim.engine import config as configs
 from testkit.sim.engine.core import Setup
 from testkit.sim.model import Model
-from tests.hosts.sparse import kernels
 from vllm_kvpool import plugin
 from vllm_kvpool.ascend_store.engine.versions import cache_groups
 
@@ -73,7 +72,6 @@ TRANSFER = {
 }
 
 plugin.register()
-kernels.install()
 
 
 def config_with_graphs(transfer):

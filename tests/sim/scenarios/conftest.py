@@ -1,6 +1,5 @@
 """Runs each scenario under each scheduler of the host. See `make sim`."""
 
-import gc
 from collections import Counter
 
 import pytest
@@ -17,13 +16,6 @@ REPEAT = "no engine of this scenario can run this scheduler"
 
 def pytest_configure(config):
     config.stash[SETUPS] = {}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _spare_the_collector():
-    gc.freeze()  # or each full collection walks all of vLLM
-    yield
-    gc.unfreeze()
 
 
 def _scenario(item):

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import save_file
-from vllm.engine.arg_utils import EngineArgs
 
 from testkit import models
+from testkit.hosts.engine_config import engine_config
 from vllm_kvpool import config
 from vllm_kvpool.ascend_store.engine import fingerprint, support, versions
 from vllm_kvpool.errors import ConfigError
@@ -25,11 +25,6 @@ def saved(folder, *shards):
     for i, shard in enumerate(shards):
         save_file(shard, folder / f"model-{i}.safetensors")
     return checkpoint_digest(weight_files(folder))
-
-
-def engine_config(path, **arguments):
-    defaults = {"dtype": "float32", "max_model_len": 512, "skip_tokenizer_init": True}
-    return EngineArgs(model=str(path), **defaults | arguments).create_engine_config()
 
 
 def parts(path, namespace="", **arguments):

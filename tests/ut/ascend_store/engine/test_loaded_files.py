@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from testkit import models
-from tests.ut.ascend_store.engine.test_fingerprint import engine_config
+from testkit.hosts.engine_config import engine_config
 from vllm_kvpool import config
 from vllm_kvpool.ascend_store.engine import fingerprint
 from vllm_kvpool.ascend_store.engine.fingerprint import media
