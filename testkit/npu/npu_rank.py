@@ -3,6 +3,7 @@
 import itertools
 import time
 import uuid
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -29,12 +30,41 @@ def wait_until(condition):
     return value
 
 
+@contextmanager
+def _no_self_test():
+    with (
+        mock.patch.object(worker.SelfTest, "confirms_order", return_value=True),
+        mock.patch.object(worker.SelfTest, "passes", return_value=True),
+        mock.patch.object(worker.GuardedStore, "require_self_test"),
+    ):
+        yield
+
+
 class Rank:
-    """One worker, whose KV memory starts as noise of its own."""
+    """One worker, whose KV memory starts as noise of its own.
+
+    It runs the start-up self-test only if asked, so that a test can count copies and plant faults.
+    """
 
     def __init__(
-        self, npu, layout, options, *, heads=4, tp=1, rank=0, sleep_mode=False, ascend="0.35.0"
+        self,
+        npu,
+        layout,
+        options,
+        *,
+        heads=4,
+        tp=1,
+        rank=0,
+        sleep_mode=False,
+        ascend="0.35.0",
+        self_test=False,
+        role="kv_both",
+        chip="A3",
+        model_fields=(),
+        cache_dtype="auto",
+        warm_up=lambda rank: None,
     ):
+        """`warm_up` runs between `register` and `start`."""
         self.npu, self.model = npu, Model(npu, max(1, heads // tp))
         layout(self.model)
         noise = torch.Generator().manual_seed(next(_ids))
@@ -54,10 +84,14 @@ class Rank:
             model_config=SimpleNamespace(
                 served_model_name="model",
                 enable_sleep_mode=sleep_mode,
-                hf_text_config=SimpleNamespace(to_dict=lambda: {"num_key_value_heads": heads}),
+                hf_config=SimpleNamespace(),
+                hf_text_config=SimpleNamespace(
+                    to_dict=lambda: {"num_key_value_heads": heads}, **dict(model_fields)
+                ),
                 get_total_num_hidden_layers=lambda: 61,
                 get_total_num_kv_heads=lambda: heads,
             ),
+            cache_config=SimpleNamespace(cache_dtype=cache_dtype),
             additional_config={},
             lora_config=None,
             speculative_config=None,
@@ -71,19 +105,26 @@ class Rank:
         with (
             mock.patch.object(versions, "worker_rank", lambda _: versions.Rank(rank, 0)),
             mock.patch.object(versions, "ascend_version", lambda: ascend),
-            mock.patch.object(versions, "chip", lambda _: "A3"),
+            mock.patch.object(versions, "chip", lambda _: chip),
             mock.patch.object(worker.fingerprint, "fingerprint_parts", lambda *_: {}),
             mock.patch.object(worker.fingerprint, "older_parts", lambda *_: {}),
         ):
-            self.worker = worker.Worker(engine, cache, config.parse(options))
+            self.worker = worker.Worker(engine, cache, config.parse(options, role=role))
             self.worker.register(self.model.caches)
-            with TorchOnMock(npu):
+            self.memory_at_first = self.memory() if self_test else None
+            with TorchOnMock(npu) if self_test else _no_self_test():
+                warm_up(self)
                 self.worker.start()
-        (hello,) = self.worker.report().hellos
+        self.first_report = self.worker.report()
+        (hello,) = self.first_report.hellos
         self.bands = hello.bands
         self.engine = Workers(1, hello_timeout_s=60)  # one rank's hello gives the fingerprint
         self.engine.on_report(Report(hellos=[replace(hello, rank=0)]))
         self._address = f"ipc://@kvpool-test-{uuid.uuid4().hex}"
+
+    @property
+    def store_state(self):
+        return self.worker._store.state
 
     def memory(self):
         return torch.cat([self.npu.peek(allocation) for allocation in self.model.allocations])
@@ -100,9 +141,9 @@ class Rank:
         end = tokens or max(len(ids) * self.block_sizes[group] for group, ids in blocks.items())
         return SaveJob(next(_ids), groups, end, time.time_ns())
 
-    def start(self, *, saves=(), loads=()):
+    def start(self, *, saves=(), loads=(), **fields):
         loads = [LoadJob(**asdict(job), request_id=str(job.id)) for job in loads]
-        plan = Plan(self._address, self.engine.fingerprint, loads, list(saves))
+        plan = Plan(self._address, self.engine.fingerprint, loads, list(saves), **fields)
         plan.older_fingerprints = self.engine.older_fingerprints
         self.worker.begin_step(plan)
         self.worker.start_loads()

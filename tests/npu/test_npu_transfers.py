@@ -96,8 +96,8 @@ def borrower(npu, monkeypatch):
     monkeypatch.setattr(npu_module.platform, "release", lambda: "6.6.0-72.oe2403.aarch64")
     with Arena("16MB") as arena, ExitStack() as stack:
 
-        def make(layout):
-            made = Rank(npu, layout, arena.options | {"staging_size": "1MB"})
+        def make(layout, **kwargs):
+            made = Rank(npu, layout, arena.options | {"staging_size": "1MB"}, **kwargs)
             stack.callback(made.worker.close)
             return made
 
@@ -108,13 +108,14 @@ def borrower(npu, monkeypatch):
 def test_the_device_copies_straight_to_and_from_an_arena(npu, borrower):
     source, target = borrower(MLA), borrower(MLA)
     assert npu.count("registered bytes") == 2 * (16 << 20)
+    counts = ("bytes to registered memory", "bytes from registered memory", "bytes")
+    at_start_up = [npu.count(name) for name in counts]
 
     round_trip(source, target, {0: [1, 5, 2]}, {0: [4, 0, 5]}, 3 * source.block_sizes[0])
 
     kv_bytes = 3 * source.block(1).nbytes
-    assert npu.count("bytes to registered memory") == kv_bytes
-    assert npu.count("bytes from registered memory") == kv_bytes
-    assert npu.count("bytes") == 2 * kv_bytes
+    moved = [npu.count(name) - before for name, before in zip(counts, at_start_up, strict=True)]
+    assert moved == [kv_bytes, kv_bytes, 2 * kv_bytes]
 
 
 @each_route

@@ -2,10 +2,12 @@
 
 import json
 import re
+import uuid
 from types import SimpleNamespace
 
 import pytest
 from vllm.config import KVTransferConfig
+from vllm.distributed import kv_transfer
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from testkit.hosts.selected import each_release, vllm_source
@@ -13,6 +15,7 @@ from testkit.npu import npu_layouts
 from testkit.npu.mock_npu import INDEX
 from tests.npu.test_npu_transfers import npu as npu
 from vllm_kvpool import plugin
+from vllm_kvpool.ascend_store.connector import FileStoreConnector
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.memory import npu as npu_module
 from vllm_kvpool.memory.npu import NpuDevice
@@ -46,7 +49,7 @@ def profile(npu, tmp_path, monkeypatch):
         wrapper = WorkerWrapperBase()
         wrapper.worker = SimpleNamespace(
             vllm_config=SimpleNamespace(
-                instance_id="engine",
+                instance_id=uuid.uuid4().hex,
                 kv_transfer_config=transfer_config and KVTransferConfig(**transfer_config),
                 device_config=SimpleNamespace(device_type="npu"),
             ),
@@ -101,3 +104,21 @@ def test_each_release_reaches_the_hook_and_counts_memory_that_torch_does_not_own
     measure = re.search(r"def determine_available_memory.*?\n    def ", worker, re.S)[0]
     assert re.search(r"memory_profiling\(\s*self.init_snapshot", measure)
     assert "profile_result.non_torch_increase +" in measure
+
+
+def test_each_pool_starts_once_the_warm_up_has_ended(monkeypatch):
+    def warm_up():
+        calls.append("warm-up")
+        return "compilation times"
+
+    calls, pool = [], object.__new__(FileStoreConnector)
+    pool._worker = SimpleNamespace(start=lambda: calls.append("start"))
+    parent = SimpleNamespace(_connectors=[SimpleNamespace(), pool])
+    monkeypatch.setattr(kv_transfer, "has_kv_transfer_group", lambda: True)
+    monkeypatch.setattr(kv_transfer, "get_kv_transfer_group", lambda: parent)
+    plugin._hook_workers()
+    wrapper = WorkerWrapperBase()
+    wrapper.worker = SimpleNamespace(compile_or_warm_up_model=warm_up)
+
+    assert wrapper.compile_or_warm_up_model() == "compilation times"
+    assert calls == ["warm-up", "start"]

@@ -130,10 +130,10 @@ class MemcacheBackend(ZeroCopyBackend):
             ) from None
 
     def _setting(self, name: str) -> str:
-        """The value of `ock.mmc.NAME` in mmc-local.conf, or "" if it has none."""
+        """The last value of `ock.mmc.NAME` in mmc-local.conf, or "" if it has none."""
         with open(self._path, encoding="utf-8-sig", errors="replace") as file:
-            line = re.search(rf"^\s*ock\.mmc\.{re.escape(name)}\s*=(.*)$", file.read(), re.M)
-        return line[1].strip() if line else ""
+            values = re.findall(rf"^\s*ock\.mmc\.{re.escape(name)}\s*=(.*)$", file.read(), re.M)
+        return values[-1].strip() if values else ""
 
     def register(self, memory: Span) -> None:
         with self._client.use() as store:  # a client for lookups would crash on this call

@@ -546,3 +546,12 @@ def test_the_docs_answer_each_place_where_the_host_tests_for_our_name(wheels):
     }
     assert places
     assert {path for path in places if f"`{path}`" not in page} == set()
+
+
+def test_a_timeout_that_a_sibling_sets_for_itself_is_not_the_pools(engine, monkeypatch):
+    """The plugin's hooks run before any connector is built, and a sibling may be listed first."""
+    config = engine()
+    connector.AscendStoreConnector.reserve_device_memory(config, {"kv_role": "kv_both"})
+    monkeypatch.setenv("ASCEND_TRANSFER_TIMEOUT", "33064")
+    assert start(config).transfer_timeout_s == 10
+    assert start(engine()).transfer_timeout_s == 33.064  # as the operator of a later engine asks

@@ -20,6 +20,7 @@ from testkit.stores.tools import own_environment as own_environment
 from vllm_kvpool.backends import ConfigError, Context, Span, address_of, versions
 from vllm_kvpool.backends.contract import BackendContract
 from vllm_kvpool.backends.memcache import MemcacheBackend
+from vllm_kvpool.memory.device import Device
 from vllm_kvpool.memory.layout import ObjectLayout, view_of
 from vllm_kvpool.memory.sharding import place_rank
 from vllm_kvpool.transfer.guarded import GuardedStore
@@ -122,7 +123,7 @@ def test_a_block_in_too_many_pieces_is_refused_at_start_up(monkeypatch, version,
         shape = (2, num_heads, 2, 1) if dims == "htd" else (2, 2, num_heads, 2)
         view = view_of(torch.empty(shape)[..., :1], dims, 2)
         layout = ObjectLayout(0, 0, place_rank(num_heads, 1, 0, repack=False), 2, 2, (view,))
-        ZeroCopyMover([layout], store)
+        ZeroCopyMover([layout], Device(), store)
 
     runs_per_head = 1 if dims == "htd" else 2
     start(limit // runs_per_head)
