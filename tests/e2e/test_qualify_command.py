@@ -1,0 +1,192 @@
+"""`kvpool qualify` on real engines. All but the cold run fork them, to spare their imports."""
+
+import json
+import os
+import signal
+import subprocess
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from testkit import engines
+from testkit.commands import BIN, fill, pool, stored
+from testkit.models import model
+from testkit.servers import Arena, MooncakeMaster, MooncakePeer
+from testkit.stores import tools
+from tests.e2e.support import lying_store
+from vllm_kvpool.backends import Context, Outcome, load
+from vllm_kvpool.cli.demo import MODEL
+from vllm_kvpool.cli.engines.servers import ENV, connector
+from vllm_kvpool.cli.main import main
+from vllm_kvpool.cli.qualify import timing
+from vllm_kvpool.cli.qualify.engine import Engine
+from vllm_kvpool.format import keys
+
+CASES = ["hand-off", "block edge", "tail", "long prompt", "burst"]
+SMALL = ["--max-model-len=600", "--kv-cache-memory-bytes=134217728"]
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The engines that the command has started, each with those that were running then."""
+    launches = []
+
+    def launch(engine, argv, env):
+        beside = [each.name for each in launches if each.process.poll() is None]
+        # vLLM refuses this flag on a CPU, where an engine can sleep without it.
+        words = [word for word in argv if word != "--enable-sleep-mode"]
+        process = engines.launch(words, env, engine.log)
+        name = engine.log.stem
+        launches.append(
+            SimpleNamespace(name=name, argv=argv, env=env, process=process, beside=beside)
+        )
+        return process
+
+    monkeypatch.setattr(Engine, "_launch", launch)
+    monkeypatch.setattr(Engine, "clean_up_s", 0)
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    with mock.patch.dict(os.environ, ENV):
+        yield launches
+    assert [each.name for each in launches if each.process.poll() is None] == []
+
+
+@pytest.fixture
+def logs(tmp_path, monkeypatch):
+    """The folder in which the command makes that of its logs."""
+    (folder := tmp_path / "logs").mkdir()
+    make = tempfile.mkdtemp
+
+    def make_there(suffix=None, prefix=None, dir=None):
+        return make(suffix, prefix, folder if "qualify" in (prefix or "") else dir)
+
+    monkeypatch.setattr(tempfile, "mkdtemp", make_there)
+    return folder
+
+
+@pytest.fixture
+def qualify(started, logs, capsys):
+    def run(kind, *arguments):
+        code = main(["qualify", str(model(kind)), "--json", *arguments])
+        text = capsys.readouterr().out
+        report = json.loads(text)
+        assert report["ok"] == (code == 0)
+        return code, {row["check"]: row for row in report["checks"]}, text
+
+    return run
+
+
+def test_a_live_pool_qualifies_and_is_left_as_it_was(qualify, started, logs, tmp_path):
+    with MooncakeMaster(tmp_path) as master, MooncakePeer(master):
+        os.environ.update(master.env())
+        live = load("mooncake")(Context(serving=False))
+        live.connect()
+        others = [f"{keys.pool_prefix('tenant', 'f' * 32)}{n}" for n in range(3)]
+        assert set(tools.put(live, others)) == {Outcome.OK}
+        flags = *SMALL, "--enable-sleep-mode", "--api-key", "secret-1", "--hf-token=secret-2"
+        code, rows, text = qualify("gqa", *pool(namespace="tenant"), "--", *flags)
+
+        assert code == 0, text
+        assert sorted(key for key in master.keys() if key.startswith(keys.PREFIX)) == others  # noqa: SIM118
+        assert tools.get(live, others) == [Outcome.OK] * 3
+        live.close()
+    hits = {check: rows[check]["values"]["hit_tokens"] for check in [*CASES, "sleep"]}
+    assert list(hits.values()) == [320, 255 + 256, 256, 512, 9 * 256, 256]
+    assert all(rows[check]["values"]["difference"] < 1e-3 for check in hits)
+    assert rows["self-test"]["detail"].startswith("second engine: passed on rank 0")
+    assert rows["hit"]["values"]["kvpool_s"] > 0
+    assert set(rows["decoding"]["values"]) == {"kvpool_s", "no_pool_s"}
+    assert "secret-" not in text
+    assert list(logs.iterdir()) == []
+    lent = [(each.beside, each.env.get("MOONCAKE_GLOBAL_SEGMENT_SIZE")) for each in started]
+    assert lent == [([], None), (["first"], "0"), ([], None)]
+
+
+def test_a_store_that_returns_other_bytes_fails(qualify, started, logs, tmp_path, monkeypatch):
+    lying_store.install(site := tmp_path / "site")
+    monkeypatch.syspath_prepend(site)
+    os.environ["PYTHONPATH"] = str(site)
+    fill(folder := tmp_path / "pool", 3)
+    others = stored(folder)
+    lying = pool(backend="lying", fs_storage_path=folder)
+    code, rows, text = qualify("gqa", *lying, "--devices=5", "--", *SMALL)
+
+    assert code == 1
+    assert [check for check, row in rows.items() if row["status"] == "fail"] == CASES, text
+    # The checksum caught the first, so that only its hit is missing.
+    assert rows["hand-off"]["detail"].endswith("load_failed")
+    assert rows["hand-off"]["values"]["difference"] < 1e-3
+    for check in CASES[1:]:
+        assert "WRONG" in rows[check]["detail"]
+        assert rows[check]["values"]["hit_tokens"] == rows[check]["values"]["expected_tokens"]
+    assert stored(folder) == others
+    assert sorted(log.stem for log in logs.glob("*/*.log")) == ["first", "no-pool", "second"]
+    devices = [(each.beside, each.env["ASCEND_RT_VISIBLE_DEVICES"]) for each in started]
+    assert devices == [([], "5")] * 3
+
+
+def test_ctrl_c_leaves_no_engine_no_object_and_no_new_arena(started, logs, tmp_path, monkeypatch):
+    fill(folder := tmp_path / "pool", 3)
+    others, settle, stop = stored(folder), Engine.settle, Engine.stop
+
+    def interrupt_after_a_save(engine):
+        settle(engine)
+        if stored(folder) != others and arena.path.exists():
+            signal.raise_signal(signal.SIGINT)
+
+    def interrupt_again(engine):
+        signal.raise_signal(signal.SIGINT)
+        stop(engine)
+
+    monkeypatch.setattr(Engine, "settle", interrupt_after_a_save)
+    monkeypatch.setattr(Engine, "stop", interrupt_again)
+    with Arena() as arena:
+        tiers = arena.options | {"backend": ["memory", "file"], "fs_storage_path": folder}
+        assert main(["qualify", str(model("gqa")), *pool(**tiers), "--", *SMALL]) == 130
+        assert not arena.path.exists()
+    assert stored(folder) == others
+    assert [each.name for each in started] == ["first"]
+
+
+@pytest.mark.soak
+def test_a_recurrent_model_hits_up_to_its_last_state(qualify, tmp_path):
+    flags = "--max-model-len=2048", "--enable-prefix-caching", "--max-num-batched-tokens=128"
+    code, rows, text = qualify(
+        "recurrent", *pool("kv_producer", fs_storage_path=tmp_path), "--", *flags
+    )
+    assert code == 0, text
+    for check in CASES:
+        assert rows[check]["values"]["hit_tokens"] == rows[check]["values"]["expected_tokens"] > 0
+
+
+@pytest.mark.soak
+def test_a_decoder_under_multiconnector_qualifies_on_each_dp_rank(qualify, tmp_path):
+    child = connector("kv_consumer", fs_storage_path=str(tmp_path), enable_lookup=True)
+    config = connector("kv_consumer", connectors=[child]) | {"kv_connector": "MultiConnector"}
+    arguments = f"--kv-transfer-config={json.dumps(config)}", "--devices=0,1"
+    code, rows, text = qualify("gqa", *arguments, "--", *SMALL, "-dp", "2", "--api-server-count=1")
+    assert code == 0, text
+    assert [rows[check]["status"] for check in CASES] == ["note", "ok", "ok", "ok", "ok"]
+
+
+@pytest.mark.soak
+def test_an_engine_that_lends_memory_and_has_all_devices_loads_its_own_saves(qualify, tmp_path):
+    with MooncakeMaster(tmp_path) as master:
+        os.environ.update(master.env())
+        code, rows, text = qualify("mla", *pool(), "--devices=0", "--", *SMALL)
+    assert code == 0, text
+    assert "loaded its own saves" in rows["engines"]["detail"]
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(2400)
+def test_the_installed_command_qualifies_a_trained_model_in_16_bits(tmp_path):
+    argv = [BIN / "kvpool", "qualify", MODEL, *pool(fs_storage_path=tmp_path)]
+    argv += ["--", "--max-model-len=1024", "--dtype=bfloat16"]
+    done = subprocess.run(argv, env=os.environ | ENV, capture_output=True, text=True, check=False)
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr
+    assert "Starting the second engine" in done.stderr
+    assert done.stdout.endswith("The pool qualifies.\n")
+    assert stored(tmp_path) == []
