@@ -30,7 +30,7 @@ FLAGS = [
 
 
 @functools.cache
-def _fork_server(release):
+def fork_server(release):
     return ForkServer("testkit.ascend.preloaded", servers.ENV | environment(release))
 
 
@@ -42,7 +42,12 @@ class AscendEngine(PoolEngine):
         servers.Engine.__init__(self, model, *FLAGS, *flags, log=log, kv=kv, env=env)
 
     def _launch(self, argv, env):
-        return Forked(argv, env, self.log, server=_fork_server(self.release))
+        return Forked(argv, env, self.log, server=fork_server(self.release))
+
+    def forget(self):
+        """vLLM 0.23 does not say whether it could, so check that a hit was loaded."""
+        self.settle()
+        self.post("/reset_prefix_cache")
 
     def on_workers(self, method, *args):
         """Each worker's result of a method of `Probe`. Arguments arrive as strings."""

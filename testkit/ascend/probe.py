@@ -1,6 +1,11 @@
 """Methods that tests add to each worker, with --worker-extension-cls, and call over HTTP."""
 
+import os
+from ctypes import c_long
+
 from testkit.ascend.standins import graphs, runtime
+
+INTERNAL_ERROR = 507000
 
 
 def _name(instance):
@@ -21,3 +26,15 @@ class Probe:
     def spoil_copies(self, copies, how):
         """The mock driver's `mockSpoil`. An empty `how` ends it."""
         runtime.driver.mockSpoil(copies.encode(), how.encode())
+
+    def fail_once(self, call):
+        """The next such call of the mock driver fails."""
+        runtime.driver.mockFail(call.encode(), c_long(0), c_long(1), INTERNAL_ERROR)
+
+    def driver_count(self, what):
+        return runtime.driver.mockCount(what.encode())
+
+
+# Each worker imports this module before it has a device. So a fault can be there from the start.
+if fault := os.environ.get("MOCK_NPU_SPOIL"):
+    Probe().spoil_copies(*fault.split("="))

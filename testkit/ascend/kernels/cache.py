@@ -6,6 +6,7 @@ A slot is a token's place in the cache, counted over all blocks. A negative one 
 import torch
 
 from testkit.ascend.kernels.registry import require, torch_npu_kernel
+from testkit.ascend.standins.absent import provide
 
 
 def write_slots(cache, slots, rows):
@@ -38,3 +39,10 @@ def npu_gather_pa_kv_cache(
         places = table[positions // block_size].long(), positions % block_size
         key[row : row + length], value[row : row + length] = key_cache[places], value_cache[places]
         row += length
+
+
+def _paged_cache_load(*args, seq_starts, key, value):
+    npu_gather_pa_kv_cache(*args, key=key, value=value, seq_offset=seq_starts)
+
+
+provide("torch_npu.atb", npu_paged_cache_load=_paged_cache_load)  # the same, as 0.23 names it

@@ -73,6 +73,12 @@ class _Recorder(TorchDispatchMode):
                 return operator._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
         if "empty" in operator.name():  # an allocation launches nothing
             return operator(*args, **kwargs)
+        if operator.is_view:  # nor does a view, but `reshape` and `to` may turn out to be copies
+            views = operator(*args, **kwargs)
+            if all(
+                view.untyped_storage() is args[0].untyped_storage() for view in tree_leaves(views)
+            ):
+                return views
         if operator.namespace == "c10d":
             return launch(_finish_collective, operator, *args, **kwargs)
         return launch(operator, *args, **kwargs)

@@ -7,6 +7,7 @@ from testkit.ascend.standins import (
     collectives,
     compiler,
     graphs,
+    mooncake_ascend,
     runtime,
     sleep,
     tensors,
@@ -24,6 +25,7 @@ def install():
     collectives.install()
     compiler.install()
     sleep.install()
+    mooncake_ascend.install()
     triton_ascend.install()
     for name in KERNELS:
         importlib.import_module(f"testkit.ascend.kernels.{name}")
