@@ -1,5 +1,7 @@
 """Run by test_plugin.py with one vllm-ascend wheel on the path. Each order gets its own fork."""
 
+import importlib
+import itertools
 import json
 import logging
 import os
@@ -26,11 +28,8 @@ def owner(name):
     return f"{found.__module__}.{found.__name__}"
 
 
-def register(order):
-    lines, handler = [], logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logging.getLogger("vllm.kvpool").addHandler(handler)
-    logging.getLogger("vllm.kvpool").setLevel(logging.WARNING)  # as 0.35 has it at that time
+def footprint(order):
+    """What our plugin adds to a process that has imported little."""
     added, threads = set(), 0
     for name in order:
         modules, tasks = set(sys.modules), len(os.listdir("/proc/self/task"))
@@ -38,6 +37,16 @@ def register(order):
         if name == "kvpool":
             added |= set(sys.modules) - modules
             threads += len(os.listdir("/proc/self/task")) - tasks
+    return {"modules": sorted(added), "threads": threads}
+
+
+def ownership(order):
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("vllm.kvpool").addHandler(handler)
+    logging.getLogger("vllm.kvpool").setLevel(logging.WARNING)  # as 0.35 has it at that time
+    for name in order:
+        PLUGINS[name].load()()
     logging.getLogger("vllm.kvpool").setLevel(logging.INFO)
     owner("FileStoreConnector"), owner("AscendStoreConnector")  # vLLM asks more than once
     try:
@@ -49,8 +58,6 @@ def register(order):
     return {
         "owners": {name: owner(name) for name in NAMES + others},
         "log": lines,
-        "modules": sorted(added),
-        "threads": threads,
         "duplicate": duplicate,
         "version": version("vllm_ascend"),
     }
@@ -60,13 +67,23 @@ ORDERS = {
     "ours first": ["kvpool", "ascend_kv_connector", "kvpool"],
     "host first": ["ascend_kv_connector", "kvpool", "kvpool"],
 }
-for label, order in ORDERS.items():
-    for use_host in ("", "1"):
+
+
+def in_each_order(probe):
+    for (label, order), use_host in itertools.product(ORDERS.items(), ("", "1")):
         if not (child := os.fork()):
             os.environ["KVPOOL_USE_HOST_CONNECTOR"] = use_host
+            path = Path(sys.argv[1], label + use_host)
             try:
-                Path(sys.argv[1], label + use_host).write_text(json.dumps(register(order)))
+                known = json.loads(path.read_text()) if path.exists() else {}
+                path.write_text(json.dumps(known | probe(order)))
             except Exception:
                 traceback.print_exc()
             os._exit(0)
         os.waitpid(child, 0)
+
+
+in_each_order(footprint)
+importlib.import_module("vllm.v1.core.sched.scheduler")  # once, and not in each fork
+in_each_order(ownership)
+os._exit(0)  # taking vLLM's modules apart is slow

@@ -1,5 +1,7 @@
 """References in torch for the operators that vllm-ascend's attention calls."""
 
+import functools
+
 import torch
 import torch_npu
 
@@ -50,9 +52,10 @@ def _write(key, value, key_cache, value_cache, slot_mapping=None, slot_indices=N
 
 
 def install(patch):
-    patch.setattr(torch_npu, "npu_fused_infer_attention_score", _fused)
-    patch.setattr(torch_npu, "_npu_paged_attention", _paged)
-    patch.setattr(torch_npu, "_npu_reshape_and_cache", _write)
-    patch.setattr(torch_npu, "npu_scatter_pa_kv_cache", _write)
-    patch.setattr(torch.ops._C_ascend, "npu_scatter_pa_kv_cache", _write, raising=False)
-    patch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor)
+    put = functools.partial(patch.setattr, raising=False)  # the driver is a mock
+    put(torch_npu, "npu_fused_infer_attention_score", _fused)
+    put(torch_npu, "_npu_paged_attention", _paged)
+    put(torch_npu, "_npu_reshape_and_cache", _write)
+    put(torch_npu, "npu_scatter_pa_kv_cache", _write)
+    put(torch.ops._C_ascend, "npu_scatter_pa_kv_cache", _write)
+    put(torch.Tensor, "pin_memory", lambda tensor, *_: tensor)
