@@ -10,6 +10,7 @@ from testkit.sim.model import Ask, Model, tokens
 from tests.sim.scenarios.support import DECODE_SAVES, each, pair, prefill
 from vllm_kvpool.backends import FolderHistory, Record
 from vllm_kvpool.eviction.visits import NAME_BYTES, Visit
+from vllm_kvpool.transfer.guarded.probe import PROBE_KEY
 
 MODEL = Model(heads=2, block=128, max_tokens=2304)
 ROOMY = {"blocks": 64, "chunk": 2304}
@@ -36,7 +37,8 @@ class Pool:
         put = store.Client.put
 
         def noting_put(client, keys, values, used_ns):
-            self.dates.update(zip(keys, used_ns, strict=True))
+            if not keys[0].startswith(PROBE_KEY):
+                self.dates.update(zip(keys, used_ns, strict=True))
             return put(client, keys, values, used_ns)
 
         def open_history(_):

@@ -7,11 +7,13 @@ from tests.sim.scenarios.support import (
     always,
     total,
 )
+from vllm_kvpool.transfer.guarded.probe import PROBE_KEY
 
 
 def test_while_one_ranks_store_is_down_requests_miss_at_once_and_hold_no_block(world):
     engine = world.start(tp=2)
     world.serve(engine, ASK)
+    world.sleep(2)  # a probe rests for a second after the self-test
     world.store.fault = lambda operation, keys, rank: rank.tp_rank and "fail"
     for _ in range(3):
         world.serve(engine, ASK)
@@ -56,3 +58,22 @@ def test_a_store_that_is_down_holds_up_no_request_however_long_the_steps_are(wor
         engine.add(Ask(tokens(seed, 9)))
         world.tick()
     assert reply.ended
+
+
+def test_a_rank_that_cannot_read_anothers_objects_is_found_before_any_request(world):
+    """Its own test object passes, as one in its own segment would."""
+
+    def break_the_link(operation, keys, rank):
+        is_from_rank_0 = keys[0].startswith(f"{PROBE_KEY}-0-")
+        return operation == "get" and rank.tp_rank and is_from_rank_0 and "fail"
+
+    world.store.fault = break_the_link
+    engine = world.start(tp=2)
+    world.settle()
+    world.sleep(2)
+    assert [world.serve(engine, ASK).cached for _ in range(2)] == [0, 0]
+    assert dropped_lookups(engine)["breaker"] == 1  # the first request's step brings the news
+
+    world.store.fault = lambda *_: None
+    world.sleep(10)
+    assert [world.serve(engine, ASK).cached for _ in range(2)] == [0, 20]
