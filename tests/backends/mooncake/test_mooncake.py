@@ -157,7 +157,8 @@ def test_a_pool_that_has_refused_a_put_evicts_new_objects_again(tmp_path):
             backend.touch([key], [0])
             return outcomes == [OK]
 
-        assert not all(save(next(keys)) for _ in range(17))
+        # In one call, since the master may evict in between two, and then never has to refuse.
+        assert FULL in put(backend, list(itertools.islice(keys, 17)), 1 << 20)
         backend.clear("flood-")
         for key in itertools.islice(keys, 32):
             eventually(lambda: save(key))  # noqa: B023

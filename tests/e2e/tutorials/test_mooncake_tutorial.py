@@ -3,6 +3,9 @@
 import re
 from importlib import metadata
 
+import pytest
+from packaging.requirements import Requirement
+
 from testkit.engines import CHECKOUT
 from tests.e2e.support.pages import Host, Page
 
@@ -24,6 +27,15 @@ def test_installing_mooncake(rig, tmp_path):
     failed = host.run(doctor, check=False)
     assert failed.returncode == 1
     assert re.search("no Mooncake master answers.*Connection refused", failed.stdout)
+
+
+@pytest.mark.parametrize(
+    ("in_image", "is_kept"), [("0.3.11.post1", False), ("0.3.13", True), ("0.3.14.post1", True)]
+)
+def test_only_an_images_mooncake_that_is_too_old_is_replaced(in_image, is_kept):
+    page = (CHECKOUT / "docs/tutorials/mooncake.md").read_text()
+    (wanted,) = re.findall(r"^pip install '?(mooncake-transfer-engine-npu[^'\s]*)'?$", page, re.M)
+    assert Requirement(wanted).specifier.contains(in_image) is is_kept
 
 
 def test_the_usual_failures_quote_real_messages():

@@ -1,6 +1,6 @@
-"""The stores' slow stories, and the contract suite on the Mooncake that vllm-ascend's images have.
+"""The stores' slow stories, and the suites on the two Mooncakes that vllm-ascend's images have.
 
-They run in a network namespace, since SSD offload and that Mooncake's master listen everywhere.
+They run in a network namespace, since SSD offload and 0.3.11's master listen everywhere.
 """
 
 import os
@@ -14,6 +14,8 @@ SUITES = (
     "tests/backends/mooncake/test_mooncake_mapped.py",
     "tests/backends/mooncake/test_mooncake_stats.py",
 )
+# The two tests whose behaviour docs/stores.md lists as different there.
+DIFFER_ON_0_3_14 = "evicts_a_prefix_from_its_end", "a_setup_that_failed_late"
 
 
 def pytest(*arguments, **env):
@@ -23,11 +25,20 @@ def pytest(*arguments, **env):
     return subprocess.run(command, env=os.environ | env).returncode
 
 
-older = str(Path(sys.prefix, "stores", "mooncake-0.3.11"))
-older = os.pathsep.join(filter(None, [older, os.environ.get("PYTHONPATH")]))
+def pytest_on(version, *paths, without):
+    folder = Path(sys.prefix, "stores", f"mooncake-{version}")
+    if not folder.is_dir():  # the installed Mooncake would pass in its place
+        sys.exit(f"{folder} is missing; run `scripts/setup.sh soak`")
+    first = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    left_out = " or ".join([*without, "another_user"])  # the namespace has only one user
+    return pytest(*paths, "-k", f"not ({left_out})", PYTHONPATH=first)
+
+
 statuses = [
     pytest(*STORIES, "-k", "not on_0_3_11"),
-    # The namespace has only one user.
-    pytest(*STORIES, *SUITES, "-k", "not on_0_3_13 and not another_user", PYTHONPATH=older),
+    pytest_on("0.3.11", *STORIES, *SUITES, without=["on_0_3_13"]),
+    pytest_on(
+        "0.3.14", *STORIES, "tests/backends/mooncake", without=["on_0_3_11", *DIFFER_ON_0_3_14]
+    ),
 ]
 sys.exit(any(statuses))

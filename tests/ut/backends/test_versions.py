@@ -61,6 +61,7 @@ def test_start_up_and_doctor_say_what_is_lost(install, monkeypatch, store, versi
     ("store", "version"),
     [
         ("mooncake", "0.3.13.post1"),
+        ("mooncake", "0.3.14.post1"),
         ("mooncake", "0.10"),
         ("yuanrong", "0.9.1rc2"),
         ("memcache", "1.3"),
