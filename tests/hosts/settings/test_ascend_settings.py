@@ -411,7 +411,7 @@ def test_w8a8_mix_shares_kv_only_as_the_hosts_own_hand_off_does(engine, version,
 
     # Release 0.1.0 gave every role the same key, so its objects may be of either kind.
     released = parts(BOTH, {"q_proj.weight": "W8A8", "optional": {}})
-    assert released == parts(PRODUCER, {}) and "activations" not in released
+    assert released == parts(PRODUCER, None) and "activations" not in released
     mixed = {"q_proj.weight": "W8A8_MIX", "optional": {}}
     assert parts(PRODUCER, mixed) == parts(CONSUMER, mixed) == released | {"activations": "dynamic"}
     assert parts(BOTH, mixed) == released | {"activations": "static"}

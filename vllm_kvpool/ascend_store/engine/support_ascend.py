@@ -78,7 +78,8 @@ def _too_old(subject: str) -> ConfigError:
 def _adapt_to_mixed_quantization(config: Any, settings: Settings, role: str) -> Settings:
     """With W8A8_MIX, a producer quantizes activations dynamically, as an engine with no connector
     does. The other roles do so statically, which gives coarser KV."""
-    if "W8A8_MIX" not in getattr(config.quant_config, "quant_description", {}).values():
+    recipe = getattr(config.quant_config, "quant_description", None) or {}
+    if "W8A8_MIX" not in recipe.values():
         return settings
     if role == "kv_both":
         logger.warning(
