@@ -31,7 +31,8 @@ def wait_until(condition):
 
 
 @contextmanager
-def _no_self_test():
+def no_self_test():
+    """For a worker's `start`."""
     with (
         mock.patch.object(worker.SelfTest, "confirms_order", return_value=True),
         mock.patch.object(worker.SelfTest, "passes", return_value=True),
@@ -112,7 +113,7 @@ class Rank:
             self.worker = worker.Worker(engine, cache, config.parse(options, role=role))
             self.worker.register(self.model.caches)
             self.memory_at_first = self.memory() if self_test else None
-            with TorchOnMock(npu) if self_test else _no_self_test():
+            with TorchOnMock(npu) if self_test else no_self_test():
                 warm_up(self)
                 self.worker.start()
         self.first_report = self.worker.report()

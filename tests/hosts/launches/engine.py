@@ -26,6 +26,7 @@ from vllm.v1.engine import core
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from testkit.npu.npu_rank import no_self_test
 from tests.hosts.launches import absent, file, flags, stores
 from tests.hosts.launches.described import DescribedModel
 from tests.hosts.launches.verdicts import Verdict
@@ -83,6 +84,8 @@ class Executor:
                 )
                 self._closing.callback(connector.shutdown)
                 connector.register_kv_caches(caches)
+                with no_self_test():  # the stores here have no servers, and the layers no kernels
+                    plugin._tell_of_warm_up(connector)
             self.connectors.append(connector)
 
     def _nothing(self, *_, **__):

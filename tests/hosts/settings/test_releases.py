@@ -94,6 +94,9 @@ EVIDENCE = {
         {"manager_cls", "dcp_sharded", "prefix_cacheable"}
         <= defined(release, "vllm/v1/kv_cache_interface.py", "KVCacheGroup")
     ),
+    "CONSUMER_NEEDS_NEW_DRIVER": mentions(
+        "distributed/kv_transfer/kv_pool/ascend_store/pool_worker.py", "requires HDK 26.1.0"
+    ),
     "SPARSE_C8_FREES_PREFILL_WEIGHTS": lambda release: sparse_prefill_needs_freed_weights(
         release, "self.enable_sfa_prolog_v3 and attn_metadata.attn_state in"
     ),
