@@ -106,7 +106,7 @@ def _try_engines(model: str, flags: Flags, pool: Pool, shares: Sequence[str]) ->
         try:
             trial.run()
         except StepError as error:
-            trial.rows.append(Row("engines", "fail", str(error), "The cause is printed above."))
+            trial.rows.append(error.row("engines"))
         finally:
             with _on_signals(signal.SIG_IGN), progress("Removing the run's engines and objects"):
                 trial.stop()

@@ -37,6 +37,9 @@ _CPU_FLAGS = ("--enforce-eager", *servers.SMALL_CACHE, *servers.CPU_FLAGS)
 class StepError(Exception):
     """Names the step alone, since an engine's own words may quote a prompt or a credential."""
 
+    def row(self, check: str) -> Row:
+        return Row(check, "fail", f"this step failed: {self}", "The cause is printed above.")
+
 
 @contextmanager
 def _step(doing: str) -> Iterator[None]:
@@ -45,7 +48,7 @@ def _step(doing: str) -> Iterator[None]:
             yield
     except (OSError, HTTPException) as error:
         print(error, file=sys.stderr)
-        raise StepError(f"this step failed: {doing}") from error
+        raise StepError(doing) from error
 
 
 class Trial:
@@ -89,10 +92,10 @@ class Trial:
             self._warm_up(first, cases)
         second = self._start_second(cases) if len(self._shares) > 1 else None
         alone = {"block edge": cases.edge(), "tail": [cases.tail()], "long prompt": [cases.long()]}
-        burst, after_sleep, handed_off = cases.burst(), cases.tail(), cases.tail(hands_off=True)
+        burst, handed_off = cases.burst(), cases.tail(hands_off=True)
         hint = None
         with _step("Saving prompts"):
-            for prompt in itertools.chain(*alone.values(), burst, [after_sleep]):
+            for prompt in itertools.chain(*alone.values(), burst):
                 first.ask(replace(prompt, max_tokens=1))
                 first.settle()
             if why := self._pool.why_no_hand_off:
@@ -106,10 +109,10 @@ class Trial:
             for check, prompts in alone.items():
                 self._answers[check] = {prompt: second.ask(prompt) for prompt in prompts}
             self._answers["burst"] = dict(zip(burst, second.ask_together(burst), strict=True))
-        if self._flags.sleeps:
-            self._sleep_and_load(second, after_sleep)
         with _step("Timing the pool"):
             self._timings[timing.OURS] = timing.measure(second, cases)
+        if self._flags.sleeps:
+            self._sleep_and_load(second, cases)
         self._stop(second)
         return cases
 
@@ -151,15 +154,23 @@ class Trial:
         for dp_rank in range(self._flags.sizes["DP"]):
             wait_until(partial(saves, dp_rank), "it saved nothing")
 
-    def _sleep_and_load(self, engine: Engine, prompt: Prompt) -> None:
+    def _sleep_and_load(self, engine: Engine, cases: Cases) -> None:
+        """One prompt is saved before the sleep, and one after it."""
         if self._pool.settings.has_sibling_loader:
             self._note("sleep", "not tried: a sleep can make another connector empty its store")
             return
-        with _step("Sleeping and waking"):
-            engine.settle()
-            engine.post("/sleep?level=1")
-            engine.post("/wake_up")
-            self._answers["sleep"] = {prompt: engine.ask(prompt)}
+        before, after = cases.tail(), cases.tail()
+        try:
+            with _step("Sleeping and waking"):
+                engine.ask(before)
+                engine.settle()
+                engine.post("/sleep?level=1")
+                engine.post("/wake_up")
+                engine.ask(after)
+                engine.forget()
+                self._answers["sleep"] = {prompt: engine.ask(prompt) for prompt in (before, after)}
+        except StepError as error:
+            self.rows.append(error.row("sleep"))
 
     def _time_the_hosts_connector(self, cases: Cases) -> None:
         if not self._pool.host_has_it:
