@@ -86,12 +86,12 @@ def test_a_fence_that_does_not_wait_turns_the_pool_off(tested, log, monkeypatch)
 
 
 def test_a_tail_that_is_cut_wrongly_turns_the_pool_off(tested, log, monkeypatch):
-    def scatter_one_token_less(self, layout, block_ids, num_tokens, buffers, seeds):
+    def scatter_one_token_less(self, layout, block_ids, num_tokens, buffers, *rest):
         if num_tokens != [PAGE]:
             num_tokens = [num_tokens[0] - 1]
             sizes = layout.copy_plan.sizes(*num_tokens)
             buffers = [buffer[:size] for buffer, size in zip(buffers, sizes, strict=True)]
-        return scatter(self, layout, block_ids, num_tokens, buffers, seeds)
+        return scatter(self, layout, block_ids, num_tokens, buffers, *rest)
 
     scatter = NpuDevice.scatter
     monkeypatch.setattr(NpuDevice, "scatter", scatter_one_token_less)
@@ -282,13 +282,14 @@ def test_a_store_that_returns_other_bytes_is_down_until_it_stops(tested, log, ga
 
 
 def test_a_store_that_connects_late_is_tested_then(tested, log, garbled_keys, monkeypatch):
-    def refuse(self):
-        raise ConnectionError("not yet")
+    def connect(self, connect=FileBackend.connect):
+        if not garbled_keys:
+            raise ConnectionError("not yet")
+        connect(self)
 
+    monkeypatch.setattr(FileBackend, "connect", connect)
+    rank = tested(MLA)
     garbled_keys.append("")
-    with monkeypatch.context() as outage:
-        outage.setattr(FileBackend, "connect", refuse)
-        rank = tested(MLA)
     wait_until(lambda: 'self-test failed at the step "store"' in log.text)
     assert rank.store_state is StoreState.DOWN
 

@@ -17,11 +17,11 @@ class HostPath(NamedTuple):
     num_tokens: int
     buffers: Sequence[memoryview]
 
-    def save(self, block_id: int) -> list[bytes]:
-        """Returns what the buffers then hold."""
+    def save(self, block_id: int) -> Sequence[memoryview]:
+        """Returns what the buffers then hold, in memory that the host can read."""
         seeds = [0] * len(self.buffers)
         self.device.gather(self.layout, [block_id], [self.num_tokens], self.buffers, seeds)
-        return [bytes(buffer) for buffer in self.buffers]
+        return self.buffers
 
     def load(self, block_id: int) -> None:
         seeds = [0] * len(self.buffers)
@@ -31,11 +31,11 @@ class HostPath(NamedTuple):
 class DevicePath(HostPath):
     """The same, with one buffer in device memory."""
 
-    def save(self, block_id: int) -> list[bytes]:
+    def save(self, block_id: int) -> Sequence[memoryview]:
         self.device.pack(self.layout, [block_id], [self.num_tokens], self.buffers)
         (buffer,) = self.buffers
         parts = (buffer[at : at + READ_BYTES] for at in range(0, len(buffer), READ_BYTES))
-        return [b"".join(self.device.read([part]) for part in parts)]
+        return [memoryview(b"".join(self.device.read([part]) for part in parts))]
 
     def load(self, block_id: int) -> None:
         self.device.unpack(self.layout, [block_id], [self.num_tokens], self.buffers)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,19 +38,26 @@ def put_back(views: Sequence[View], block_ids: Iterable[int]) -> Iterator[dict[i
                 tensor.copy_(saved)
 
 
-def objects_of(
+class Piece(NamedTuple):
+    """Part of one of a block's objects."""
+
+    shard: int
+    offset: int  # in that object
+    data: bytes
+
+
+def pieces_of(
     views: Sequence[View], block: Block, num_tokens: int, num_shards: int
-) -> list[bytes]:
-    """What the block's objects should hold, by docs/format.md."""
-    arrays = [tensor.cpu().numpy() for tensor in block]
-    return [
-        b"".join(
-            page[_cut(view, shard, num_shards, num_tokens, number)].tobytes()
-            for view, array in zip(views, arrays, strict=True)
-            for number, page in enumerate(array)
-        )
-        for shard in range(num_shards)
-    ]
+) -> Iterator[Piece]:
+    """What the block's objects should hold, by docs/format.md. Small pieces stay in the cache."""
+    offsets = [0] * num_shards
+    for view, tensor in zip(views, block, strict=True):
+        for number, page in enumerate(tensor.cpu().numpy()):
+            for shard in range(num_shards):
+                part = page[_cut(view, shard, num_shards, num_tokens, number)]
+                data = part.copy().tobytes()  # several times faster than on strided memory
+                yield Piece(shard, offsets[shard], data)
+                offsets[shard] += len(data)
 
 
 def _cut(

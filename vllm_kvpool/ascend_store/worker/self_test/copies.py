@@ -11,7 +11,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from vllm_kvpool.ascend_store.worker.self_test.blocks import Block, block_of, objects_of, put_back
+from vllm_kvpool.ascend_store.worker.self_test.blocks import (
+    Block,
+    Piece,
+    block_of,
+    pieces_of,
+    put_back,
+)
 from vllm_kvpool.memory.device import Device
 from vllm_kvpool.memory.layout import ObjectLayout
 from vllm_kvpool.memory.patterns import expect_bytes, pattern
@@ -63,17 +69,17 @@ class CopyTest:
             with _step("save"):
                 self._fill_source(seed=what, behind_slow_work=tests_fence)
                 saved = self._run_on(transfers.save_threads, lambda: path.save(self._source))
-                expected = self._objects(self._source, num_tokens)
-                _expect_objects(saved, expected, f"a saved object of {what}")
+                for data, piece in self._beside_torch(saved, self._source, num_tokens):
+                    expect_bytes(data, piece.data, f"a saved object of {what}", piece.offset)
             with _step("load"):
                 self._run_on(transfers.load_threads, lambda: path.load(self._target))
-                loaded = self._objects(self._target, num_tokens)
-                _expect_objects(loaded, expected, f"a loaded object of {what}")
+                for data, piece in self._beside_torch(saved, self._target, num_tokens):
+                    expect_bytes(piece.data, data, f"a loaded object of {what}", piece.offset)
                 # A thread's first copy also sets up its stream, so a second one is timed.
                 took_s = self._run_on(
                     transfers.load_threads, lambda: _time(path.load, self._target)
                 )
-        return sum(map(len, expected)) / took_s
+        return sum(layout.copy_plan.sizes(num_tokens)) / took_s
 
     def _fill_source(self, seed: str, behind_slow_work: bool) -> None:
         """Only queues the writes, as a model's step does."""
@@ -97,17 +103,25 @@ class CopyTest:
 
         return spawn(threads, job).result()
 
-    def _objects(self, block_id: int, num_tokens: int) -> list[bytes]:
+    def _beside_torch(
+        self, objects: Sequence[memoryview], block_id: int, num_tokens: int
+    ) -> Iterator[tuple[bytes, Piece]]:
+        """Each piece of the block as torch sees it, after the same part of `objects`."""
         views = self._layout.views
-        num_shards = len(self._layout.placement.local_shards)
-        return objects_of(views, block_of(views, block_id), num_tokens, num_shards)
+        for piece in pieces_of(views, block_of(views, block_id), num_tokens, len(objects)):
+            yield bytes(objects[piece.shard][piece.offset : piece.offset + len(piece.data)]), piece
 
     def _expect_unchanged(self, block_id: int, before: Block) -> None:
         views, block_size = self._layout.views, self._layout.block_size
         now = block_of(views, block_id)
-        if not all(map(torch.equal, now, before)):
-            found, expected = (objects_of(views, block, block_size, 1) for block in (now, before))
-            _expect_objects(found, expected, f"block {block_id}, which lies beside a loaded one,")
+        if all(map(torch.equal, now, before)):
+            return
+        what = f"block {block_id}, which lies beside a loaded one,"
+        pieces_now, pieces_before = (
+            pieces_of(views, each, block_size, 1) for each in (now, before)
+        )
+        for found, expected in zip(pieces_now, pieces_before, strict=True):
+            expect_bytes(found.data, expected.data, what, found.offset)
 
 
 @contextmanager
@@ -118,11 +132,6 @@ def _step(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise StepFailed(f'at the step "{name}": {error}') from error
-
-
-def _expect_objects(found: Sequence[bytes], expected: Sequence[bytes], what: str) -> None:
-    for found_object, expected_object in zip(found, expected, strict=True):
-        expect_bytes(found_object, expected_object, what)
 
 
 def _time(load: Callable[[int], None], block_id: int) -> float:
