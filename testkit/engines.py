@@ -1,4 +1,4 @@
-"""Engines for tests. On a CPU they fork from one process that has already imported vLLM.
+"""Engines for tests. They fork from one process that has already imported vLLM.
 
 A cold `vllm serve` imports vLLM in each of its processes, which is nearly all of its start-up time.
 """
@@ -8,10 +8,11 @@ import functools
 import importlib
 import multiprocessing
 import multiprocessing.forkserver
+import multiprocessing.spawn
 import multiprocessing.util
 import os
 import re
-import subprocess
+import signal
 import threading
 from pathlib import Path
 from unittest import mock
@@ -45,7 +46,11 @@ class ForkServer:
         child = context.Process(target=_run, args=(self._preloaded, *arguments))
         # multiprocessing knows of one server only, and a process can hold only one vLLM.
         ours = {"connect_to_new_process": self._server.connect_to_new_process}
-        with self._starting, mock.patch.multiple(multiprocessing.forkserver, **ours):
+        with (
+            self._starting,
+            mock.patch.multiple(multiprocessing.forkserver, **ours),
+            mock.patch.object(multiprocessing.spawn, "get_preparation_data", _without_main),
+        ):
             child.start()
         return child
 
@@ -66,13 +71,16 @@ class Forked:
 
 
 class Engine(servers.SmallEngine):
-    clean_up_s = 0 if servers.on_cpu() else 2  # forked engines use the tests' resource tracker
+    clean_up_s = 0  # forked engines use the tests' resource tracker
 
     def _launch(self, argv, env):
         return launch(argv, env, self.log)
 
     def stop(self):
-        """Also removes the shared memory that the ranks of a CPU engine leave behind."""
+        """Kill it, as vLLM does with its core and its workers as soon as it gets SIGTERM.
+
+        Also removes the shared memory that the ranks of a CPU engine leave behind.
+        """
         mapped = set()
         if self.process.poll() is None:
             with contextlib.suppress(psutil.Error):
@@ -80,24 +88,15 @@ class Engine(servers.SmallEngine):
                     maps = Path(f"/proc/{child.pid}/maps")
                     with contextlib.suppress(OSError):
                         mapped.update(re.findall(r"/dev/shm/vllm_dist_\S+", maps.read_text()))
+            self.send(signal.SIGKILL)
         super().stop()
         for path in mapped:
             Path(path).unlink(missing_ok=True)
 
 
 def launch(argv, env, log, beside=None):
-    """Start a `python -m ...` that uses vLLM, as the leader of a new process group."""
-    if servers.on_cpu():
-        return Forked(argv, env, log, beside)
-    with log.open("wb") as output:
-        return subprocess.Popen(
-            [*(entering(beside) if beside else ()), *argv],
-            env=env,
-            cwd=log.parent,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
+    """Start a `python -m ...` that uses vLLM's CPU engine, as the leader of a new process group."""
+    return Forked(argv, env, log, beside)
 
 
 def entering(pid):
@@ -107,7 +106,13 @@ def entering(pid):
 
 @functools.cache
 def _fork_server():
-    return ForkServer("testkit.preloaded", {**servers.ENV, **servers.CPU_ENV})
+    no_jit = {"NUMBA_DISABLE_JIT": "1"}  # or each engine that drafts from n-grams compiles for 10 s
+    return ForkServer("testkit.preloaded", servers.ENV | servers.CPU_ENV | no_jit)
+
+
+def _without_main(name, describe=multiprocessing.spawn.get_preparation_data):
+    """What a child takes over from this process, but for the main module, which is often pytest."""
+    return {key: value for key, value in describe(name).items() if "init_main" not in key}
 
 
 def _run(preloaded, *arguments):

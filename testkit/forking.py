@@ -8,6 +8,8 @@ import ctypes
 import functools
 import gc
 import importlib
+import logging
+import logging.config
 import multiprocessing
 import os
 import runpy
@@ -15,8 +17,10 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import torch
+import vllm.logger
 import zmq
 from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 from vllm.model_executor.models import registry
@@ -32,6 +36,14 @@ def _notify(self, send=SpinCondition.notify):
     send(self)
 
 
+def _configure_logging(config):
+    """Python empties every logger's cache once for each logger, and vLLM has a thousand."""
+    with mock.patch.object(logging.Manager, "_clear_cache", lambda _: None):
+        logging.config.dictConfig(config)
+    logging.root.manager._clear_cache()
+
+
+vllm.logger.dictConfig = _configure_logging
 # vLLM starts a fresh interpreter for the core, for each worker and to inspect the model class.
 system_utils.get_mp_context = lambda: multiprocessing.get_context("fork")
 registry._run_in_subprocess = lambda inspect: inspect()

@@ -2,25 +2,29 @@
 
 import functools
 import itertools
+import json
 import random
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 
 from testkit import models
+from testkit.answers import TOLERANCE
 from testkit.engines import Engine
 from testkit.servers import Arena, MooncakeMaster
-from vllm_kvpool.cli.engines.servers import connector, on_cpu
+from vllm_kvpool.cli.engines.servers import connector
 
-# A CPU engine computes in float32 and an NPU in 16 bits. Wrong KV moves a logprob by far more.
-TOLERANCE = 1e-3 if on_cpu() else 0.05
+MAX_ENGINES = 4
 PATIENCE_S = 120
 SMALL_CACHE = "--kv-cache-memory-bytes=134217728"
 BUSY = ("vllm:kvpool_held_blocks", "vllm:kv_cache_usage_perc", "vllm:num_requests_running")
+# The scheduler and the worker in one process, as an NPU engine has them at TP=1.
+ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 _seeds = itertools.count()
 
@@ -60,8 +64,19 @@ class PoolEngine(Engine):
         """A right answer, from this engine or through the router `via`."""
         answer = (via or self).complete(tokens, max_tokens, **fields)
         fields = {k: v for k, v in fields.items() if k not in ("kv_transfer_params", "headers")}
-        assert_same(answer, self.plain.complete(tokens, max_tokens, **fields))
+        assert_same(answer, self.plain.recall(tokens, max_tokens, **fields))
         return answer
+
+    def recall(self, tokens, max_tokens, **fields):
+        """As `complete`, for an engine with no connector: it computes each answer only once."""
+        question = json.dumps([tokens, max_tokens, fields], sort_keys=True)
+        if question not in self._answers:
+            self._answers[question] = self.complete(tokens, max_tokens, **fields)
+        return self._answers[question]
+
+    def post(self, *args, **kwargs):
+        self._answers.clear()  # since this may load an adapter or other weights
+        return super().post(*args, **kwargs)
 
     def hit(self, tokens, max_tokens=4, **fields):
         """The cached tokens of a right answer, once the engine has let go of all its blocks."""
@@ -84,6 +99,10 @@ class PoolEngine(Engine):
         """Empty the engine's own prefix cache, so that the next hit is the pool's."""
         self.settle()
         assert self.post("/reset_prefix_cache")["success"]
+
+    @functools.cached_property
+    def _answers(self):
+        return {}
 
     @functools.cached_property
     def block(self):
@@ -116,6 +135,8 @@ class MooncakePool:
 class Rig(ExitStack):
     """Starts pools and engines in one folder, and stops them at its end."""
 
+    _engines: ClassVar = []  # of all rigs
+
     def __init__(self, folder, engine_class=PoolEngine):
         super().__init__()
         self.folder, self._engine_class = Path(folder), engine_class
@@ -133,7 +154,10 @@ class Rig(ExitStack):
         return MooncakePool(master, **settings)
 
     def plain(self, model, *flags, env=None):
-        return self._ready(self._start(model, flags, None, env))
+        """An engine with no connector. Those that are like it get its `flags` and `env`."""
+        engine = self._start(model, flags, None, ONE_PROCESS | (env or {}))
+        engine.flags, engine.env = flags, env or {}
+        return self._ready(engine)
 
     def engine(self, plain, pool, *flags, role="kv_both", model=None, env=None, kv=None, **options):
         """An engine like `plain` that uses `pool`. `kv` overrides parts of its transfer config."""
@@ -144,10 +168,13 @@ class Rig(ExitStack):
         return self._ready(engine)
 
     def _start(self, model, flags, kv, env):
-        env = {"VLLM_SERVER_DEV_MODE": "1", **(env or {})}
+        running = [engine.log for engine in self._engines if engine.process.poll() is None]
+        assert len(running) < MAX_ENGINES, f"no room for another engine beside {running}"
+        env = {"VLLM_SERVER_DEV_MODE": "1", **env}
         log = self.path("engine.log")
         engine = self._engine_class(model, SMALL_CACHE, *flags, log=log, kv=kv, env=env)
-        engine.flags, engine.env = flags, env
+        self._engines.append(engine)
+        self.callback(self._engines.remove, engine)
         return self.enter_context(engine)
 
     def _ready(self, engine):

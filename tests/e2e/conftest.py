@@ -18,9 +18,9 @@ def class_rig(tmp_path_factory):
         yield rig
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def gqa(tmp_path_factory):
-    """The GQA model on an engine with no connector."""
+    """The GQA model on an engine with no connector. It ends with the file, to leave room."""
     with Rig(tmp_path_factory.mktemp("gqa")) as rig:
         yield rig.plain(models.model("gqa"))
 
@@ -28,13 +28,16 @@ def gqa(tmp_path_factory):
 @pytest.fixture(
     scope="class",
     params=[
-        *((kind, backend) for kind in ("gqa", "mla") for backend in ("file", "mooncake")),
+        ("gqa", "file"),
         ("gqa", "memory"),
+        ("mla", "mooncake"),
+        pytest.param(("gqa", "mooncake"), marks=pytest.mark.soak),
+        pytest.param(("mla", "file"), marks=pytest.mark.soak),
     ],
     ids="-".join,
 )
 def plain_and_pool(request, tmp_path_factory, gqa):
-    """Each kind of attention with each of the main backends."""
+    """Each kind of attention and each of the main backends. The soak has the other pairs."""
     kind, backend = request.param
     with Rig(tmp_path_factory.mktemp(f"{kind}-{backend}")) as rig:
         plain = gqa if kind == "gqa" else rig.plain(models.model(kind))

@@ -18,6 +18,7 @@ from vllm_kvpool.cli.engines.client import EngineError
 
 SHORT_TIMEOUTS = {"ASCEND_CONNECT_TIMEOUT": "2000", "ASCEND_TRANSFER_TIMEOUT": "3000"}
 UP, NO_SAVES, DOWN = 0, 2, 3
+LONG = prompt(4097)  # for tests with a pool of their own, so that its answer is computed once
 
 
 def flip_a_bit(file, _):
@@ -39,7 +40,7 @@ def fill(engine, pool, blocks):
     tokens, files = prompt(blocks * engine.block + 1), []
     for count in range(1, blocks + 1):
         old = set(pool.files())
-        engine.hit(tokens[: count * engine.block + 1])
+        engine.hit(tokens[: count * engine.block + 1], 1)
         files.append(min(set(pool.files()) - old))
     return tokens, files
 
@@ -79,10 +80,17 @@ def open_unix_sockets():
 class TestDamage:
     @pytest.fixture(scope="class")
     @staticmethod
-    def engines(class_rig, gqa):
+    def slow(class_rig):
+        return SlowPool(class_rig.path("slow"))
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def engines(class_rig, gqa, slow):
+        """The reader's read of one object can be made to hang."""
         pool = class_rig.pool()
+        slow.options["fs_storage_path"] = str(pool.folder)
         writer = class_rig.engine(gqa, pool)
-        reader = class_rig.engine(gqa, pool, "--enable-prefix-caching")
+        reader = class_rig.engine(gqa, slow, "--enable-prefix-caching", env=SHORT_TIMEOUTS)
         return writer, reader, pool
 
     @pytest.mark.parametrize("where", [0, 1, 2])
@@ -107,19 +115,10 @@ class TestDamage:
         assert reader.hit(tokens) == reader.block
         assert writer.hit(tokens) == len(tokens) - 1
 
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def stallable(class_rig, engines):
-        """A reader of the same folder, whose read of one object can be made to hang."""
-        writer, _, pool = engines
-        slow = SlowPool(class_rig.path("slow"))
-        slow.options["fs_storage_path"] = str(pool.folder)
-        return class_rig.engine(writer.plain, slow, env={"ASCEND_TRANSFER_TIMEOUT": "5000"}), slow
-
     def test_an_object_evicted_between_lookup_and_load_is_recomputed_and_repaired(
-        self, engines, stallable
+        self, engines, slow
     ):
-        (writer, _, pool), (reader, slow) = engines, stallable
+        writer, reader, pool = engines
         tokens, (*_, last) = fill(writer, pool, 3)
         slow.set_speed(hung_key=last.stem)
 
@@ -133,8 +132,8 @@ class TestDamage:
         assert failed() == 1
         assert writer.hit(tokens) == len(tokens) - 1
 
-    def test_a_read_that_hangs_costs_one_recompute_while_others_hit(self, engines, stallable):
-        (writer, _, pool), (reader, slow) = engines, stallable
+    def test_a_read_that_hangs_costs_one_recompute_while_others_hit(self, engines, slow):
+        writer, reader, pool = engines
         (stuck, files), (free, _) = fill(writer, pool, 2), fill(writer, pool, 2)
         slow.set_speed(hung_key=files[0].stem)
         failed = reader.counting("failed_loads")
@@ -158,7 +157,7 @@ def test_two_engines_keep_one_folder_within_its_capacity_and_recent_prompts_hit(
     engines = [rig.engine(gqa, pool, fs_capacity="8MB") for _ in range(2)]
     for _ in range(10):
         prompts = [prompt(513), prompt(513)]
-        together(*(partial(e.hit, tokens) for e, tokens in zip(engines, prompts, strict=True)))
+        together(*(partial(e.hit, tokens, 1) for e, tokens in zip(engines, prompts, strict=True)))
         assert sum(file.stat().st_size for file in pool.files()) <= 8 << 20
     assert engines[0].hit(prompts[1]) == 512
 
@@ -209,7 +208,7 @@ def test_a_master_with_no_segment_is_reported_and_costs_no_request(rig, gqa):
 
 
 def test_an_engine_outlives_the_peer_that_held_its_prompts(rig, gqa):
-    pool, tokens = rig.pool("mooncake"), prompt(4097)
+    pool, tokens = rig.pool("mooncake"), LONG
     peer = rig.engine(gqa, pool)
     peer.hit(tokens)
     survivor = rig.engine(gqa, pool, env=SHORT_TIMEOUTS)
@@ -299,7 +298,7 @@ class TestStalledTransfers:
 def test_sigterm_ends_every_process_and_leaves_nothing_of_the_pools(rig, gqa, backend):
     pool = rig.pool(backend)
     engine = rig.engine(gqa, pool)
-    engine.ask(prompt(4097))
+    engine.ask(LONG)
     if backend == "mooncake":
         pool.master.freeze()
     leader = psutil.Process(engine.process.pid)

@@ -6,10 +6,12 @@ from functools import partial
 
 import pytest
 
-from testkit.engines import CHECKOUT
+from testkit.engines import CHECKOUT, Engine
 from testkit.models import model, spell
 from testkit.rig import assert_same, eventually, prompt, together
+from vllm_kvpool.cli import demo
 from vllm_kvpool.cli.engines.servers import Router, Server, free_port
+from vllm_kvpool.cli.main import main
 
 PROXY = CHECKOUT / ".venv/examples/load_balance_proxy_server_example.py"
 FOR_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
@@ -103,7 +105,7 @@ class TestHints:
     def engines(class_rig, gqa):
         pool = class_rig.pool()
         prefill = class_rig.engine(gqa, pool, role="kv_producer")
-        short_wait = {"ASCEND_TRANSFER_TIMEOUT": "4000"}
+        short_wait = {"ASCEND_TRANSFER_TIMEOUT": "2500"}
         return prefill, class_rig.engine(gqa, pool, role="kv_consumer", env=short_wait), pool
 
     def test_odd_transfer_params_get_a_right_answer_and_select_nothing(self, engines):
@@ -194,3 +196,16 @@ def test_what_a_speculating_decoder_saves_is_right(rig, gqa):
     assert 0 < speculating.metric("vllm:spec_decode_num_accepted_tokens_total") < drafted
     speculating.settle()
     assert reader.hit(question + answer.tokens) == 2 * block
+
+
+def test_the_demo_hands_a_prompt_from_prefill_to_decode(monkeypatch, capsys, request):
+    monkeypatch.setattr(demo, "SmallEngine", Engine)  # test_demo_command.py starts them cold
+    request.addfinalizer(partial(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM)))
+    assert main(["demo", "--pd", "--model", str(model("gqa"))]) == 0
+    output = capsys.readouterr()
+    assert "Starting two engines" in output.err
+    lines = output.out.split("\n")
+    length = int(lines[1].split()[3].replace(",", ""))
+    assert lines[5].startswith("Prefill, then decode")
+    assert f" {length - 1:,} " in lines[5]
+    assert "The outputs agree." in lines

@@ -13,7 +13,7 @@ import pytest
 from testkit import models
 from testkit.engines import CHECKOUT, launch
 from testkit.rig import assert_same, eventually, prompt
-from vllm_kvpool.cli.engines.servers import ENV, connector, on_cpu
+from vllm_kvpool.cli.engines.servers import ENV, connector
 
 ROPE = {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 10000.0}}
 
@@ -64,7 +64,7 @@ class TestOneSettingChanged:
         ("flags", "options"),
         [
             pytest.param([f"--hf-overrides={json.dumps(ROPE)}"], {}, id="rope"),
-            pytest.param([f"--dtype={'bfloat16' if on_cpu() else 'float16'}"], {}, id="dtype"),
+            pytest.param(["--dtype=bfloat16"], {}, id="dtype"),
             pytest.param([], {"namespace": "another tenant"}, id="namespace"),
         ],
     )

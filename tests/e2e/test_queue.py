@@ -15,11 +15,11 @@ import pytest
 
 from testkit import models
 from testkit.engines import launch
-from testkit.rig import assert_same, eventually, prompt, together
+from testkit.rig import ONE_PROCESS, assert_same, eventually, prompt, together
 from testkit.stores.slow_store import SlowPool
 from vllm_kvpool.cli.engines.servers import ENV, connector
 
-TIMEOUT_S = 3
+TIMEOUT_S = 2
 TIMEOUTS = dict.fromkeys(("ASCEND_CONNECT_TIMEOUT", "ASCEND_TRANSFER_TIMEOUT"), f"{TIMEOUT_S}000")
 OBJECTS_PER_BLOCK = 4
 
@@ -41,7 +41,7 @@ class TestWithOneSlot:
         for tokens in prompts:
             engine.hit(tokens, 1)
         loaded = engine.counting("loaded_tokens")
-        pool.set_speed(**{slow: 0.5 / OBJECTS_PER_BLOCK})
+        pool.set_speed(**{slow: TIMEOUT_S / 6 / OBJECTS_PER_BLOCK})
         together(*(partial(engine.ask, tokens, 1) for tokens in prompts))
         pool.set_speed()
         engine.settle()
@@ -94,7 +94,7 @@ def test_behind_a_slow_store_an_engine_learns_to_compute_its_hits(rig, gqa):
     engine.hit(prompt(2), 1)  # an engine's first prefill is a slow one
     assert engine.hit(tokens, 1) == 0
     skipped = engine.counting("skipped_loads")
-    pool.set_speed(get_s_per_key=2.5 / OBJECTS_PER_BLOCK)
+    pool.set_speed(get_s_per_key=2 / OBJECTS_PER_BLOCK)
     assert [engine.hit(tokens, 1) for _ in range(5)] == [engine.block] * 3 + [0, 0]
     assert skipped() == 2
 
@@ -113,7 +113,7 @@ def test_an_in_process_llm_can_reset_and_sleep_after_generate(rig, gqa):
     config = connector(**pool.options, on_reset="keep")
     argv = [sys.executable, "-m", "in_process_llm", gqa.model, json.dumps(config)]
     path = f"{pool.env['PYTHONPATH']}:{Path(__file__).with_name('support')}"
-    env = os.environ | ENV | {"PYTHONPATH": path, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    env = os.environ | ENV | ONE_PROCESS | {"PYTHONPATH": path}
     script = launch([*argv, models.spell(tokens)], env, log)
     eventually(lambda: script.poll() is not None, "the script ends")
     assert script.poll() == 0, log.read_text()

@@ -12,12 +12,12 @@ from safetensors import safe_open
 
 from testkit import models
 from testkit.engines import launch
-from testkit.rig import TOLERANCE, assert_same, eventually, prompt, together
+from testkit.rig import ONE_PROCESS, TOLERANCE, assert_same, eventually, prompt, together
 from testkit.s3 import ACCESS_KEY, SECRET_KEY, Bucket, Minio, Proxy
 from testkit.servers import YuanrongWorker
 from vllm_kvpool.backends import FolderHistory
 from vllm_kvpool.cli.engines.client import EngineError
-from vllm_kvpool.cli.engines.servers import ENV, connector, on_cpu
+from vllm_kvpool.cli.engines.servers import ENV, connector
 from vllm_kvpool.eviction.visits import Visit
 
 
@@ -157,13 +157,11 @@ def prompt_logprobs(engine, tokens, fields):
     return [step[str(token)]["logprob"] for token, step in steps]
 
 
-@pytest.mark.parametrize("backend", ["file", "mooncake"])
+@pytest.mark.parametrize("backend", ["file", pytest.param("mooncake", marks=pytest.mark.soak)])
 def test_the_pool_extends_a_hit_in_the_engines_own_prefix_cache(rig, gqa, backend):
     pool = rig.pool(backend)
     first = rig.engine(gqa, pool, "--enable-prefix-caching")
-    # One process for the scheduler and the worker, as an NPU engine has at TP=1.
-    one_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    second = rig.engine(gqa, pool, "--enable-prefix-caching", env=one_process)
+    second = rig.engine(gqa, pool, "--enable-prefix-caching", env=ONE_PROCESS)
     block = first.block
     tokens = prompt(5 * block + 1)
     assert second.hit(tokens[: 2 * block + 1]) == 0
@@ -283,8 +281,7 @@ def test_an_offline_llm_shares_with_a_server_through_the_module_path(rig, gqa):
     config["kv_connector_module_path"] = "vllm_kvpool.ascend_store.connector"
     argv = [sys.executable, "-m", "offline_llm", gqa.model, json.dumps(config)]
     env = os.environ | ENV | {"PYTHONPATH": str(Path(__file__).with_name("support"))}
-    if on_cpu():
-        env["VLLM_PLUGINS"] = ""  # an NPU needs its platform plugin
+    env["VLLM_PLUGINS"] = ""
     log = rig.path("offline.log")
     script = launch([*argv, models.spell(warm), models.spell(cold)], env, log)
     eventually(lambda: script.poll() is not None, "the script ends")

@@ -13,9 +13,6 @@ from testkit.engines import CHECKOUT
 from testkit.rig import PoolEngine, Rig, prompt
 from tests.e2e.deepseek_v4 import NATIVE_VARIABLE
 from tests.e2e.test_hand_off import hint_from
-from vllm_kvpool.cli.engines.servers import on_cpu
-
-pytestmark = pytest.mark.skipif(not on_cpu(), reason="it replaces parts of the CPU engine")
 
 BOUNDARY = 256  # where the blocks of all groups end together
 # A cold prefill then takes the same steps as one after a hit, so FP8 rounds both alike.

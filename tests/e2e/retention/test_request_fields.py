@@ -9,11 +9,13 @@ import pytest
 
 from testkit.commands import fill, kvpool
 from testkit.commands import pool as pool_arguments
+from testkit.engines import CHECKOUT
 from testkit.models import spell
 from testkit.rig import assert_same, eventually, prompt, together
 from tests.e2e.test_hand_off import FOR_PREFILL, hint_from, start_router
 from vllm_kvpool.backends import split_expiry
 from vllm_kvpool.format.keys import salt_tag
+from vllm_kvpool.transfer.retention import sweeper
 
 CAPACITY_BYTES = 8 << 20
 SALT = "secret-of-alice"
@@ -25,8 +27,12 @@ class TestBehindARouter:
     def fleet(class_rig, gqa):
         pool = class_rig.pool()
         pool.options["fs_capacity"] = CAPACITY_BYTES
-        prefill = class_rig.engine(gqa, pool, role="kv_producer")
-        decode = class_rig.engine(gqa, pool, role="kv_consumer", consumer_is_to_put=True)
+        pool.env = {"PYTHONPATH": f"{CHECKOUT}/tests/e2e/support"}
+        start = partial(
+            class_rig.engine, gqa, pool, kv={"kv_connector_module_path": "quick_sweeps"}
+        )
+        prefill = start(role="kv_producer")
+        decode = start(role="kv_consumer", consumer_is_to_put=True)
         router = start_router(class_rig, prefill, decode)
 
         def ask(tokens, salt=None, **xargs):
@@ -79,7 +85,8 @@ class TestBehindARouter:
         assert expired == {"local_tokens": 0, "pool_tokens": 0, "reason": "expired"}
         started = time.monotonic()
         eventually(lambda: written.isdisjoint(fleet.pool.keys()), "the idle engines have swept")
-        assert time.monotonic() - started < 60
+        spared_s = sweeper.LINGER_MS / 1000 + sweeper.EVERY_S  # at most, by quick_sweeps.py
+        assert time.monotonic() - started + spared_s < 60
 
     def test_a_pinned_prompt_outlasts_a_flood_and_its_answer_is_not_pinned(self, fleet):
         pinned, other, before = prompt(250), prompt(250), set(fleet.pool.files())

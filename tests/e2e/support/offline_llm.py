@@ -7,14 +7,12 @@ from pathlib import Path
 from vllm import LLM, SamplingParams
 from vllm.config import KVTransferConfig
 
-from vllm_kvpool.cli.engines.servers import on_cpu
-
 
 def open_llm(model, config, **options):
     return LLM(
         model,
         kv_transfer_config=KVTransferConfig(**json.loads(config)),
-        dtype="float32" if on_cpu() else "auto",
+        dtype="float32",
         enforce_eager=True,
         enable_prefix_caching=False,
         kv_cache_memory_bytes=1 << 27,

@@ -19,10 +19,13 @@ BLOCK = re.compile(r"^```sh\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.MULTILI
 # Notes down how the shell called `vllm`, so that the engine can come from the fork server.
 RECORD_VLLM = """vllm() { printf '%s\\0' "$@" >"$CALL.argv"; env -0 >"$CALL.env"; }\n"""
 SMALL = ["--enforce-eager", "--max-model-len=4096", "--gpu-memory-utilization=0.1", SMALL_CACHE]
+SMALL += servers.CPU_FLAGS
 
 
 class Terminal(servers.Server):
     """A command that runs until it is stopped."""
+
+    clean_up_s = 0  # forked engines use the tests' resource tracker
 
     def __init__(self, argv, env, log, vllm_beside=None):
         self.beside = vllm_beside
@@ -72,8 +75,7 @@ class Host:
             argv, env = (
                 Path(f"{log}.{part}").read_text().split("\0")[:-1] for part in ("argv", "env")
             )
-            cpu = servers.CPU_FLAGS if servers.on_cpu() else []
-            argv = [sys.executable, "-m", "vllm.entrypoints.cli.main", *argv, *SMALL, *cpu]
+            argv = [sys.executable, "-m", "vllm.entrypoints.cli.main", *argv, *SMALL]
             terminal = Terminal(argv, dict(line.split("=", 1) for line in env), log, self.pid)
         else:
             terminal = Terminal(self._shell(script), self.env, log)
