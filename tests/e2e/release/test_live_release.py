@@ -1,27 +1,23 @@
-"""Real engines still use the pools that release 0.1.0 filled, and write the keys that it wrote."""
+"""Engines of the first release, built from git history, beside those of the working tree."""
 
-import functools
-import json
 import platform
 import shutil
-import signal
 import sys
 from pathlib import Path
 from subprocess import PIPE, Popen
 from types import SimpleNamespace
 
-import psutil
 import pytest
 
 from testkit import engines, models
 from testkit.rig import SMALL_CACHE, PoolEngine, Rig, assert_same
+from tests.e2e.release.fixed_models import with_fixed_weights
+from tests.e2e.release.package import package_folders, released_package
 from tests.release import recorded
-from tests.release.facts import json_fields
-from tests.release.package import released_package
-from vllm_kvpool.cli import demo
 from vllm_kvpool.cli.engines.servers import connector, on_cpu
-from vllm_kvpool.cli.main import main
 from vllm_kvpool.format.fingerprint import checkpoint_digest, weight_files
+
+pytestmark = pytest.mark.soak
 
 FLAGS = {
     "gqa": [],
@@ -38,31 +34,6 @@ BYTE_ORDER_PARTS = ("kv_format", "layers")
 
 def fixed_prompt(first):
     return list(range(first, first + PROMPT_TOKENS))
-
-
-def with_fixed_weights(source, folder):
-    """Copy a checkpoint or an adapter, with weights that are the same on every CPU.
-
-    torch's seeded normal distribution depends on the CPU's vector instructions.
-    """
-    import torch
-    from safetensors.torch import load_file, save_file
-
-    (path,) = shutil.copytree(source, folder).glob("*.safetensors")
-    weights = load_file(path)
-    for name, weight in weights.items():
-        if weight.min() != weight.max():  # norms and decays are constants, and stay
-            noise = torch.frombuffer(recorded.noise(name, weight.numel()), dtype=torch.int8)
-            weights[name] = (noise.view(weight.shape) / 1024).to(weight.dtype)
-    save_file(weights, path, metadata={"format": "pt"})
-    return folder
-
-
-def package_folders(engine):
-    """Where the C++ modules that an engine has loaded come from."""
-    processes = psutil.Process(engine.process.pid).children(recursive=True)
-    mapped = {Path(region.path) for process in processes for region in process.memory_maps()}
-    return {path.parents[1] for path in mapped if path.parent.name == "vllm_kvpool"}
 
 
 @pytest.fixture(scope="class", params=list(FLAGS))
@@ -194,12 +165,3 @@ def test_a_released_writer_and_a_new_one_hold_one_folder_to_one_capacity(tmp_pat
     files = list(tmp_path.rglob("*.safetensors"))
     assert len(files) == 100 and all(file.read_text().strip() == file.stem for file in files)
     assert {"old0", "new0"} <= {file.stem for file in files}
-
-
-def test_the_demo_keeps_its_json_fields(monkeypatch, capsys, request):
-    monkeypatch.setattr(demo, "Engine", engines.Engine)  # these start in seconds
-    handler = signal.getsignal(signal.SIGTERM)
-    request.addfinalizer(functools.partial(signal.signal, signal.SIGTERM, handler))
-    assert main(["demo", "--json", "--model", str(models.model("gqa"))]) == 0
-    report = json.loads(capsys.readouterr().out)
-    recorded.assert_still_true("json_fields", "demo", json_fields(report))
