@@ -30,6 +30,13 @@ def run_alone(story, folder):
         assert status.returncode == 0, output.read()[-3000:]
 
 
+def kill(service):
+    """A call that the client makes before it has noticed the broken link waits for a minute."""
+    service.kill()
+    output = service.folder.parent / "output"
+    eventually(lambda: b"HandleLinkBroken" in output.read_bytes())
+
+
 def parameters_of_real(method):
     """Names and defaults, from pybind11's docstring. The pool passes no ReplicateConfig."""
     listed = re.findall(r"(\w+): [^,=]+?(?: = ([^,]+))?(?:, |\) ->)", method.__doc__.split("\n")[0])
@@ -86,7 +93,7 @@ def compare_the_fake(folder):
         for _ in ("running", "killed"):
             expected, found = codes_of(real), codes_of(fake)
             assert found == expected, {k: v for k, v in expected.items() if found.get(k) != v}
-            service.kill()
+            kill(service)
             fake_service.kill()
             eventually(lambda: real.is_exist("a") == fake_memcache.NO_LINK)
     os._exit(0)
@@ -120,7 +127,7 @@ def use_the_backend(folder):
         assert put(backend, ["a"]) == backend.put_spans(["a"], spans) == [FULL]
         assert "the pool is full" in backend.last_error
 
-        service.kill()
+        kill(service)
         eventually(lambda: backend.exists(["a"]) == [FAILED])
         assert put(backend, ["a"]) == get(backend, ["a"]) == [FAILED]
         assert backend.put_spans(["a"], spans) == backend.get_spans(["a"], spans) == [FAILED]
