@@ -92,9 +92,24 @@ bench_tools() {
 
 # The Mooncake that vllm-ascend's images have, beside the current one.
 older_mooncake() {
-    rm -rf .venv/stores
+    rm -rf .venv/stores/mooncake-0.3.11
     pip install --no-deps --target .venv/stores/mooncake-0.3.11 \
         mooncake-transfer-engine-non-cuda==0.3.11.post1
+}
+
+# Mooncake 0.3.14 has no CPU build. The CUDA one runs over TCP, on a driver that finds no device.
+newer_mooncake() {
+    local folder=.venv/stores/mooncake-0.3.14
+    local build=$folder/mooncake_transfer_engine
+    rm -rf "$folder"
+    pip install --no-deps --target "$folder" \
+        mooncake-transfer-engine-cuda13==0.3.14 nvidia-cuda-runtime==13.0.96
+    cp "$folder/nvidia/cu13/lib/libcudart.so.13" "$build"_cuda13.libs/
+    nm --dynamic --undefined-only "$folder"/mooncake/{_store*.so,engine.so} |
+        grep -o ' cu[A-Z]\w*' | sort -u | sed 's/.*/int&() { return 100; }/' |
+        cc -shared -fPIC -x c - -o "$build"_cuda13.libs/libcuda.so.1
+    # So that it hides the installed build, where `kvpool doctor` would otherwise find two.
+    mv "$build"_{cuda13,non_cuda}-0.3.14.dist-info
 }
 
 # Only vllm-ascend's source archive has its example proxy. pip runs that archive's setup.py.
@@ -176,7 +191,7 @@ everything_else() {
         ((EUID == 0)) || packages+=(uidmap) # for the tests that act as several users
     fi
     if for_any_of soak; then
-        packages+=(libnsl2 qemu-user)
+        packages+=(ibverbs-providers libnsl2 qemu-user)
         [[ $(uname -m) == aarch64 ]] || packages+=(g++-aarch64-linux-gnu)
     fi
     apt_install "${packages[@]}"
@@ -192,6 +207,7 @@ everything_else() {
     fi
     if for_any_of soak; then
         once older_mooncake
+        once newer_mooncake
         once aarch64_python
         once nfs_guest
     fi
