@@ -26,11 +26,33 @@ class Faulty(FileBackend):
     def __init__(self, folder, timeout_s=60.0):
         super().__init__(Context({"fs_storage_path": str(folder)}, timeout_s, timeout_s))
         self.before, self.calls = {}, []
+        self.is_broken = False  # then connecting and these calls raise
+        self.go, self.late = Gate(), threading.Semaphore(0)
+        self._stalled = set()
+
+    def stall(self, operation):
+        """Its calls wait for `go`, and release `late` when they have ended."""
+        self._stalled.add(operation)
+        self.before[operation] = self.go
+
+    def connect(self):
+        self._raise_if_broken()
+        super().connect()
+
+    def _raise_if_broken(self):
+        if self.is_broken:
+            raise OSError("broken")
 
     def _call(self, operation, keys, *args):
         self.calls.append((operation, list(keys)))
-        outcomes = self.before.get(operation, lambda *_: None)(keys, *args)
-        return outcomes or getattr(super(), operation)(keys, *args)
+        self._raise_if_broken()
+        is_stalled = operation in self._stalled
+        try:
+            outcomes = self.before.get(operation, lambda *_: None)(keys, *args)
+            return outcomes or getattr(super(), operation)(keys, *args)
+        finally:
+            if is_stalled:
+                self.late.release()
 
     def exists(self, keys):
         return self._call("exists", keys)

@@ -10,13 +10,14 @@ import torch
 from testkit.hosts.selected import SELECTED
 from testkit.npu import npu_layouts as layouts
 from testkit.npu import release_layouts
+from testkit.npu.device_store import DeviceStore, device_pool
 from testkit.npu.mock_npu import INDEX, INTERNAL_ERROR, UNSUPPORTED, mock_npu
 from testkit.npu.npu_layouts import BY_HEAD, LAYOUTS, PAGE, REPLICATED, TP_SPECIFIC
 from testkit.npu.npu_rank import Rank, wait_until
 from testkit.servers import Arena
 from vllm_kvpool.ascend_store.engine import versions
 from vllm_kvpool.ascend_store.worker import worker
-from vllm_kvpool.backends.base import Outcome, ZeroCopyBackend
+from vllm_kvpool.backends.base import Outcome
 from vllm_kvpool.backends.file import FileBackend
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.memory import npu as npu_module
@@ -527,47 +528,6 @@ def test_a_worker_that_stops_waits_a_while_for_its_saves(rank, monkeypatch, put_
 # zero_copy.
 
 
-class Fabric(ZeroCopyBackend):
-    """Reaches only registered device memory, and only from a thread that has the device."""
-
-    def __init__(self, npu, stored, context):
-        super().__init__(context)
-        self.npu, self.stored, self.registered = npu, stored, []
-
-    def choose_zero_copy(self, asked):
-        return True
-
-    def register_kv(self, memory):
-        assert self.npu.acl.mockDevice() == INDEX
-        assert not self.registered
-        self.registered = list(memory)
-
-    def unregister_kv(self):
-        self.registered = []
-
-    def _windows(self, spans):
-        assert self.npu.acl.mockDevice() == INDEX
-        for at, size in spans:
-            assert any(start <= at and at + size <= start + n for start, n in self.registered)
-        return [self.npu.window(*span) for span in spans]
-
-    def put_spans(self, keys, spans):
-        for key, value in zip(keys, spans, strict=True):
-            self.stored[key] = [bytes(window) for window in self._windows(value)]
-        return [Outcome.OK] * len(keys)
-
-    def get_spans(self, keys, spans):
-        for key, value in zip(keys, spans, strict=True):
-            for window, data in zip(self._windows(value), self.stored[key], strict=True):
-                window[:] = data
-        return [Outcome.OK] * len(keys)
-
-    def exists(self, keys):
-        return [Outcome.OK if key in self.stored else Outcome.ABSENT for key in keys]
-
-    put = get = remove = None  # nothing is staged
-
-
 @pytest.fixture
 def direct(rank, fabrics):
     return partial(rank, zero_copy=True)
@@ -576,14 +536,15 @@ def direct(rank, fabrics):
 @pytest.fixture
 def fabrics(npu, monkeypatch):
     """Each new worker's backend, in order."""
-    made, stored = [], {}
+    made = []
 
     def open_backend(names, context, device):
-        made.append(Fabric(npu, stored, context))
+        made.append(DeviceStore(context))
         return made[-1]
 
     monkeypatch.setattr(worker, "open_backend", open_backend)
-    return made
+    with device_pool():
+        yield made
 
 
 @pytest.mark.parametrize("name", ["0.23 gqa", "0.35 gqa, padded kernel blocks", "0.23 sparse"])
@@ -596,7 +557,7 @@ def test_zero_copy_moves_kv_with_no_host_buffer_and_no_acl_copy(npu, direct, fab
 def test_zero_copy_registers_each_allocation_once_from_its_aligned_start(direct, fabrics):
     (allocation,) = direct(layouts.new_hybrid).model.allocations
     aligned = allocation[256:-256]
-    assert fabrics[0].registered == [(aligned.data_ptr(), len(aligned))]
+    assert fabrics[0].registered_kv == [(aligned.data_ptr(), len(aligned))]
 
 
 def test_zero_copy_waits_for_the_step_that_wrote_its_kv(npu, direct, fabrics):
@@ -610,11 +571,11 @@ def test_zero_copy_waits_for_the_step_that_wrote_its_kv(npu, direct, fabrics):
 def test_zero_copy_follows_kv_memory_through_sleep_and_wake(direct, fabrics, monkeypatch):
     monkeypatch.setattr(versions, "HAS_SLEEP_HOOKS", True)
     source, target = direct(GQA), direct(GQA, sleep_mode=True)
-    awake = fabrics[1].registered
+    awake = fabrics[1].registered_kv
     target.worker.sleep()
-    assert fabrics[1].registered == []
+    assert fabrics[1].registered_kv == []
     target.worker.wake()
-    assert fabrics[1].registered == awake != []
+    assert fabrics[1].registered_kv == awake != []
     round_trip(source, target, {0: [1]}, {0: [2]}, PAGE)
 
 

@@ -12,7 +12,6 @@ import uuid
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace as Fields
-from typing import ClassVar
 from unittest import mock
 
 import torch
@@ -26,41 +25,16 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.request import Request
 
 from testkit.npu import npu_layouts
+from testkit.npu.device_store import DeviceStore, device_pool
 from testkit.npu.mock_npu import mock_npu
 from testkit.npu.npu_layouts import BLOCKS, NEW, OLD
 from testkit.npu.torch_on_mock import TorchOnMock
 from tests.release import recorded
 from vllm_kvpool.ascend_store.connector import AscendStoreConnector
 from vllm_kvpool.ascend_store.engine import versions
-from vllm_kvpool.backends import Outcome
-from vllm_kvpool.backends.base import ZeroCopyBackend
 
 ASCEND_VERSIONS = {OLD: "0.23.0", NEW: "0.35.0rc1"}
 TAIL_TOKENS = 5
-
-
-class DeviceMemoryStore(ZeroCopyBackend):
-    """A zero-copy store that keeps the bytes it is pointed at."""
-
-    npu = None
-    objects: ClassVar[dict[str, bytes]] = {}
-
-    def choose_zero_copy(self, asked):
-        return True
-
-    def register_kv(self, memory): ...
-
-    def unregister_kv(self): ...
-
-    def exists(self, keys):
-        return [Outcome.OK if key in self.objects else Outcome.ABSENT for key in keys]
-
-    def put_spans(self, keys, spans):
-        for key, value in zip(keys, spans, strict=True):
-            self.objects[key] = b"".join(bytes(self.npu.window(*span)) for span in value)
-        return [Outcome.OK] * len(keys)
-
-    put = get = get_spans = remove = None
 
 
 def checkpoint(folder, num_tensors=3, tensor_bytes=100_000):
@@ -170,7 +144,7 @@ class NpuEngine(ExitStack):
     def start(self):
         self._pretend_host()
         self._npu = self.enter_context(mock_npu())
-        self.enter_context(mock.patch.multiple(DeviceMemoryStore, npu=self._npu, objects={}))
+        self._objects_on_device = self.enter_context(device_pool())
         parallel = self.config.parallel_config
         self._workers, specs_by_group = [], {}
         for rank in range(parallel.world_size):
@@ -197,7 +171,7 @@ class NpuEngine(ExitStack):
             (info := site / f"{name}-{version}.dist-info").mkdir(parents=True)
             (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
         (site / "store-1.dist-info/entry_points.txt").write_text(
-            f"[vllm_kvpool.backends]\ndevice_memory = {__name__}:DeviceMemoryStore\n"
+            f"[vllm_kvpool.backends]\ndevice_memory = {DeviceStore.__module__}:DeviceStore\n"
         )
         self.enter_context(mock.patch.object(sys, "path", [str(site), *sys.path]))
         name = "vllm_ascend.quantization.utils"
@@ -298,8 +272,7 @@ class NpuEngine(ExitStack):
     def objects(self):
         """The bytes of the KV in the store, by key."""
         if self._on_device:
-            stored = DeviceMemoryStore.objects.copy()
-            return {key: value for key, value in stored.items() if key.startswith("kvp1:")}
+            return self._objects_on_device()
         return {file.stem: file.read_bytes() for file in self.files()}
 
 

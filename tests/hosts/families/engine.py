@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 
 from testkit.families import FAMILIES
+from testkit.npu.device_store import DeviceStore, device_pool
 from testkit.npu.mock_npu import mock_npu
 from testkit.npu.npu_rank import wait_until
 from testkit.npu.torch_on_mock import TorchOnMock
@@ -17,8 +18,6 @@ from vllm_kvpool import config
 from vllm_kvpool.ascend_store.messages import Plan, Report
 from vllm_kvpool.ascend_store.scheduler.workers import Workers
 from vllm_kvpool.ascend_store.worker import worker
-from vllm_kvpool.backends.base import ZeroCopyBackend
-from vllm_kvpool.backends.file import FileBackend
 from vllm_kvpool.transfer.jobs import GroupBlocks, LoadJob, SaveJob
 
 _ids = itertools.count()
@@ -39,27 +38,6 @@ class Model:
         self.ranks = self.family.ranks(self.config)
         self.groups = self.cache_configs[0].kv_cache_groups
         self.layers = self.config.compilation_config.static_forward_context
-
-
-class DeviceFiles(FileBackend, ZeroCopyBackend):
-    """Files that are read and written from device memory, so that transfers are sealed."""
-
-    def choose_zero_copy(self, asked):
-        return True
-
-    def register_kv(self, memory):
-        raise AssertionError("the store must see only the sealed buffers")
-
-    def unregister_kv(self): ...
-
-    def put_spans(self, keys, spans):
-        return self.put(keys, self._windows(spans), [time.time_ns()] * len(keys))
-
-    def get_spans(self, keys, spans):
-        return self.get(keys, self._windows(spans))
-
-    def _windows(self, spans):
-        return [memoryview(torch.npu.window(*span)).cast("B") for (span,) in spans]
 
 
 class Rank:
@@ -139,14 +117,25 @@ class Engine:
 
 @contextmanager
 def pool(folder, *, sealed=False):
-    """Gives a function that starts an engine. Make each `Model` before: this replaces torch.npu."""
+    """Gives a function that starts an engine, whose `objects()` are the stored bytes.
+
+    Make each `Model` before: this replaces torch.npu.
+    """
     settings = config.parse({"fs_storage_path": str(folder), "staging_size": "8MB"})
     with ExitStack() as stack:
         npu = stack.enter_context(mock_npu())
+        start = partial(_start_engine, stack, npu, settings)
+        start.objects = lambda: [file.read_bytes() for file in folder.rglob("*.safetensors")]
         if sealed:
-            backend = mock.patch.object(worker, "open_backend", lambda _, at, __: DeviceFiles(at))
+            on_device = stack.enter_context(device_pool())
+            start.objects = lambda: list(on_device().values())
+            backend = mock.patch.object(worker, "open_backend", lambda _, at, __: DeviceStore(at))
             stack.enter_context(backend)
-        yield partial(_start_engine, stack, npu, settings)
+            only_buffers = AssertionError("the store must see only the sealed buffers")
+            stack.enter_context(
+                mock.patch.object(DeviceStore, "register_kv", side_effect=only_buffers)
+            )
+        yield start
 
 
 def _start_engine(stack, npu, settings, model, canary=0):

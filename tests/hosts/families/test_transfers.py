@@ -90,7 +90,7 @@ def round_trip(folder, source, target=None, *, sealed=False):
     bands = saver.workers.bands
     assert bands.keys() == saved.keys()
     shards = [sum(band.num_shards for band in bands[number]) for number in saved]
-    objects = [file.read_bytes() for file in folder.rglob("*.safetensors")]
+    objects = start.objects()
     assert len(objects) == NUM_BLOCKS * sum(shards)
     payload = slice(SEAL_BYTES, -SEAL_BYTES) if sealed else slice(HEADER_BYTES, None)
     assert not any(SAVER_CANARY in data[payload] for data in objects), "a canary was stored"

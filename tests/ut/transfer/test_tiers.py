@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from testkit.stores.faulty import Faulty
 from testkit.stores.file_pools import SIZE, is_served, names, put, stored, value
 from testkit.stores.tools import eventually
 from vllm_kvpool import backends
@@ -19,31 +20,6 @@ from vllm_kvpool.transfer import breaker
 from vllm_kvpool.transfer.tiers import Tiers, open_backend
 
 OK, ABSENT, FAILED = Outcome.OK, Outcome.ABSENT, Outcome.FAILED
-
-
-class Stallable(FileBackend):
-    """A real folder whose calls can be made to wait, or to raise."""
-
-    def __init__(self, root, timeout_s=30):
-        super().__init__(Context({"fs_storage_path": root}, timeout_s, timeout_s))
-        self.stalled, self.broken, self.go = set(), False, threading.Event()
-        self.late = threading.Semaphore(0)
-        for name in ("connect", "exists", "get", "put"):
-            setattr(self, name, self._wrap(name, getattr(self, name)))
-
-    def _wrap(self, name, method):
-        def call(*args):
-            if self.broken:
-                raise OSError("broken")
-            if name not in self.stalled:
-                return method(*args)
-            self.go.wait()
-            try:
-                return method(*args)
-            finally:
-                self.late.release()
-
-        return call
 
 
 def connect(tiers):
@@ -60,12 +36,12 @@ def _quick_retries(monkeypatch):
 
 @pytest.fixture
 def fast(tmp_path):
-    return Stallable(tmp_path / "fast")
+    return Faulty(tmp_path / "fast", 30)
 
 
 @pytest.fixture
 def slow(tmp_path):
-    return Stallable(tmp_path / "slow")
+    return Faulty(tmp_path / "slow", 30)
 
 
 @pytest.fixture
@@ -77,7 +53,7 @@ def tiers(fast, slow):
 
 
 def stall(tier, operation):
-    tier.stalled.add(operation)
+    tier.stall(operation)
     tier.context = Context(tier.context.options, 0.1, 0.1)
 
 
@@ -103,7 +79,7 @@ def test_every_tier_can_time_out_within_one_deadline_and_none_is_zero_copy(monke
 
 def test_a_tiers_bad_setting_stops_start_up(tmp_path, fast):
     (tmp_path / "file").touch()
-    tiers = Tiers(Context(), [fast, Stallable(tmp_path / "file")])
+    tiers = Tiers(Context(), [fast, Faulty(tmp_path / "file", 30)])
     with closing(tiers), pytest.raises(ConfigError, match="fs_storage_path"):
         connect(tiers)
 
@@ -138,7 +114,7 @@ def test_a_cut_copy_is_passed_over_and_replaced(tiers, fast, slow):
 
 def test_a_removal_is_not_undone_by_a_promotion_under_way(tiers, fast, slow):
     put(slow, ["a"])
-    fast.stalled.add("put")
+    fast.stall("put")
     assert is_served(tiers, "a")
     threading.Timer(0.1, fast.go.set).start()
 
@@ -157,19 +133,19 @@ def test_a_removal_that_a_read_only_tier_refuses_is_not_done(tiers, fast, slow):
 @pytest.mark.parametrize("sick", ["fast", "slow"])
 def test_a_sick_tier_stops_no_other_and_comes_back(tiers, sick, request):
     tier = request.getfixturevalue(sick)
-    tier.broken = True
+    tier.is_broken = True
     for key in names("k", 4):
         assert tiers.exists([key]) == [ABSENT] and put(tiers, [key]) == [OK]
         assert is_served(tiers, key)
     assert tiers.degraded()
 
-    tier.broken = False
+    tier.is_broken = False
     eventually(lambda: put(tiers, ["new"]) == [OK] and not tiers.degraded())
     eventually(lambda: put(tiers, ["new"]) == [OK] and is_served(tier, "new"))
 
 
 def test_calls_fail_only_when_every_tier_does(tiers, fast, slow):
-    fast.broken = slow.broken = True
+    fast.is_broken = slow.is_broken = True
 
     assert tiers.exists(["a"]) == tiers.get(["a"], [value("a")]) == put(tiers, ["a"]) == [FAILED]
 
@@ -200,7 +176,7 @@ def test_a_hung_write_stores_the_right_bytes_however_late(tiers, fast):
 def test_a_tier_whose_hung_calls_hold_all_of_its_buffers_is_passed_over(tiers, fast, slow):
     keys = names("k", 40)
     put(slow, keys)
-    fast.stalled.add("put")
+    fast.stall("put")
     assert all(is_served(tiers, key) for key in keys)
 
     fast.go.set()
@@ -231,7 +207,7 @@ def test_a_read_waits_for_a_tiers_buffer(tiers, fast):
     """Nine reads of two objects each, through room for sixteen."""
     keys = names("k", 18)
     assert all(put(fast, [key]) == [OK] for key in keys)
-    fast.stalled.add("get")
+    fast.stall("get")
     threading.Timer(0.3, fast.go.set).start()
 
     def read(at):
