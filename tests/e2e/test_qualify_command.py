@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from types import SimpleNamespace
 from unittest import mock
@@ -11,16 +12,20 @@ from unittest import mock
 import pytest
 
 from testkit import engines
+from testkit.ascend import engine as ascend
+from testkit.ascend.environment import environment
 from testkit.commands import BIN, fill, pool, stored
+from testkit.hosts.selected import NEWEST
 from testkit.models import model
 from testkit.servers import Arena, MooncakeMaster, MooncakePeer
 from testkit.stores import tools
 from tests.e2e.support import lying_store
 from vllm_kvpool.backends import Context, Outcome, load
 from vllm_kvpool.cli.demo import MODEL
+from vllm_kvpool.cli.engines import servers
 from vllm_kvpool.cli.engines.servers import ENV, connector
 from vllm_kvpool.cli.main import main
-from vllm_kvpool.cli.qualify import timing
+from vllm_kvpool.cli.qualify import cases, timing
 from vllm_kvpool.cli.qualify.engine import Engine
 from vllm_kvpool.format import keys
 
@@ -35,18 +40,19 @@ def started(monkeypatch):
 
     def launch(engine, argv, env):
         beside = [each.name for each in launches if each.process.poll() is None]
-        # vLLM refuses this flag on a CPU, where an engine can sleep without it.
-        words = [word for word in argv if word != "--enable-sleep-mode"]
-        process = engines.launch(words, env, engine.log)
+        if servers.on_cpu():  # where vLLM refuses this flag, and an engine can sleep without it
+            words = [word for word in argv if word != "--enable-sleep-mode"]
+            process = engines.launch(words, env, engine.log)
+        else:
+            process = engines.Forked(argv, env, engine.log, server=ascend.fork_server(NEWEST))
         name = engine.log.stem
-        launches.append(
-            SimpleNamespace(name=name, argv=argv, env=env, process=process, beside=beside)
-        )
+        launches.append(SimpleNamespace(name=name, env=env, process=process, beside=beside))
         return process
 
     monkeypatch.setattr(Engine, "_launch", launch)
     monkeypatch.setattr(Engine, "clean_up_s", 0)
     monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(cases, "DECODE_TOKENS", 32)
     with mock.patch.dict(os.environ, ENV):
         yield launches
     assert [each.name for each in launches if each.process.poll() is None] == []
@@ -69,7 +75,8 @@ def logs(tmp_path, monkeypatch):
 def qualify(started, logs, capsys):
     def run(kind, *arguments):
         code = main(["qualify", str(model(kind)), "--json", *arguments])
-        text = capsys.readouterr().out
+        text, progress = capsys.readouterr()
+        print(text, progress)  # for a test that fails
         report = json.loads(text)
         assert report["ok"] == (code == 0)
         return code, {row["check"]: row for row in report["checks"]}, text
@@ -87,12 +94,12 @@ def test_a_live_pool_qualifies_and_is_left_as_it_was(qualify, started, logs, tmp
         flags = *SMALL, "--enable-sleep-mode", "--api-key", "secret-1", "--hf-token=secret-2"
         code, rows, text = qualify("gqa", *pool(namespace="tenant"), "--", *flags)
 
-        assert code == 0, text
+        assert code == 0
         assert sorted(key for key in master.keys() if key.startswith(keys.PREFIX)) == others  # noqa: SIM118
         assert tools.get(live, others) == [Outcome.OK] * 3
         live.close()
     hits = {check: rows[check]["values"]["hit_tokens"] for check in [*CASES, "sleep"]}
-    assert list(hits.values()) == [320, 255 + 256, 256, 512, 9 * 256, 256]
+    assert list(hits.values()) == [320, 255 + 256, 256, 512, 9 * 256, 2 * 256]
     assert all(rows[check]["values"]["difference"] < 1e-3 for check in hits)
     assert rows["self-test"]["detail"].startswith("second engine: passed on rank 0")
     assert rows["hit"]["values"]["kvpool_s"] > 0
@@ -113,7 +120,7 @@ def test_a_store_that_returns_other_bytes_fails(qualify, started, logs, tmp_path
     code, rows, text = qualify("gqa", *lying, "--devices=5", "--", *SMALL)
 
     assert code == 1
-    assert [check for check, row in rows.items() if row["status"] == "fail"] == CASES, text
+    assert [check for check, row in rows.items() if row["status"] == "fail"] == CASES
     # The checksum caught the first, so that only its hit is missing.
     assert rows["hand-off"]["detail"].endswith("load_failed")
     assert rows["hand-off"]["values"]["difference"] < 1e-3
@@ -133,6 +140,8 @@ def test_ctrl_c_leaves_no_engine_no_object_and_no_new_arena(started, logs, tmp_p
     def interrupt_after_a_save(engine):
         settle(engine)
         if stored(folder) != others and arena.path.exists():
+            # As in `kvpool qualify ... 2>&1 | tee`, where Ctrl-C ends the reader too.
+            monkeypatch.setattr(sys.stderr, "write", mock.Mock(side_effect=BrokenPipeError))
             signal.raise_signal(signal.SIGINT)
 
     def interrupt_again(engine):
@@ -143,8 +152,9 @@ def test_ctrl_c_leaves_no_engine_no_object_and_no_new_arena(started, logs, tmp_p
     monkeypatch.setattr(Engine, "stop", interrupt_again)
     with Arena() as arena:
         tiers = arena.options | {"backend": ["memory", "file"], "fs_storage_path": folder}
-        assert main(["qualify", str(model("gqa")), *pool(**tiers), "--", *SMALL]) == 130
-        assert not arena.path.exists()
+        code = main(["qualify", str(model("gqa")), *pool(**tiers), "--", *SMALL])
+        monkeypatch.undo()
+        assert (code, arena.path.exists(), arena.history.exists()) == (130, False, False)
     assert stored(folder) == others
     assert [each.name for each in started] == ["first"]
 
@@ -155,7 +165,7 @@ def test_a_recurrent_model_hits_up_to_its_last_state(qualify, tmp_path):
     code, rows, text = qualify(
         "recurrent", *pool("kv_producer", fs_storage_path=tmp_path), "--", *flags
     )
-    assert code == 0, text
+    assert code == 0
     for check in CASES:
         assert rows[check]["values"]["hit_tokens"] == rows[check]["values"]["expected_tokens"] > 0
 
@@ -166,7 +176,7 @@ def test_a_decoder_under_multiconnector_qualifies_on_each_dp_rank(qualify, tmp_p
     config = connector("kv_consumer", connectors=[child]) | {"kv_connector": "MultiConnector"}
     arguments = f"--kv-transfer-config={json.dumps(config)}", "--devices=0,1"
     code, rows, text = qualify("gqa", *arguments, "--", *SMALL, "-dp", "2", "--api-server-count=1")
-    assert code == 0, text
+    assert code == 0
     assert [rows[check]["status"] for check in CASES] == ["note", "ok", "ok", "ok", "ok"]
 
 
@@ -175,8 +185,28 @@ def test_an_engine_that_lends_memory_and_has_all_devices_loads_its_own_saves(qua
     with MooncakeMaster(tmp_path) as master:
         os.environ.update(master.env())
         code, rows, text = qualify("mla", *pool(), "--devices=0", "--", *SMALL)
-    assert code == 0, text
+    assert code == 0
     assert "loaded its own saves" in rows["engines"]["detail"]
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(2400)
+def test_vllm_ascends_own_worker_qualifies_with_its_graphs(qualify, started, tmp_path, monkeypatch):
+    monkeypatch.setattr(servers, "on_cpu", lambda: False)
+    with MooncakeMaster(tmp_path) as master, MooncakePeer(master):
+        os.environ.update(environment(NEWEST) | master.env(protocol="ascend"))
+        # The built-in connector then registers KV with the store, as the stand-in requires.
+        os.environ["ASCEND_GLOBAL_RESOURCE_CONFIG"] = "{}"
+        flags = *ascend.FLAGS, "--max-model-len=600", "--enable-sleep-mode"
+        # The host wakes only with weight_nz_mode=0.
+        flags = [flag.replace('-config={"', '-config={"weight_nz_mode": 0, "') for flag in flags]
+        code, rows, text = qualify("gqa", *pool(), "--devices=2,3", "--", *flags)
+        assert code == 0
+        assert [key for key in master.keys() if "kvp1:" in key or "qualify" in key] == []  # noqa: SIM118
+    assert [rows[check]["status"] for check in [*CASES, "sleep"]] == ["ok"] * 6
+    assert rows["hit"]["values"]["built_in_s"] > 0
+    devices = [(each.name, each.env["ASCEND_RT_VISIBLE_DEVICES"]) for each in started]
+    assert devices == [("first", "2"), ("second", "3"), ("built-in", "3"), ("no-pool", "2")]
 
 
 @pytest.mark.soak

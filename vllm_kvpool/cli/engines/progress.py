@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from tqdm import tqdm
 
@@ -14,14 +14,17 @@ def progress(step: str) -> Iterator[None]:
     has_ended = threading.Event()
 
     def tick() -> None:
-        while not has_ended.wait(interval_s):
-            bar.refresh()
+        with suppress(OSError):
+            while not has_ended.wait(interval_s):
+                bar.display()
 
-    with tqdm(desc=step, bar_format="{desc} ... {elapsed}") as bar:
-        ticker = threading.Thread(target=tick, daemon=True)
-        ticker.start()
-        try:
-            yield
-        finally:
-            has_ended.set()
-            ticker.join()
+    bar = tqdm(desc=step, bar_format="{desc} ... {elapsed}")
+    ticker = threading.Thread(target=tick, daemon=True)
+    ticker.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        ticker.join()
+        with suppress(OSError):  # which would hide the Ctrl-C that has ended a pipe's reader
+            bar.close()

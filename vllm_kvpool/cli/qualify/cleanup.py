@@ -27,8 +27,8 @@ class Cleanup:
         self._backends = pool.settings.backends
         self._context = pool.settings.context(serving=False)
         self._prefix = keys.namespace_prefix(pool.namespace)
-        arena = MemoryBackend(self._context).file if "memory" in self._backends else None
-        self._new_arena = arena if arena and not os.path.exists(arena.path) else None
+        memory = MemoryBackend(self._context) if "memory" in self._backends else None
+        self._new_arena = memory if memory and not os.path.exists(memory.file.path) else None
 
     def run(self) -> Iterator[Row]:
         for name in reversed(self._backends):
@@ -39,8 +39,9 @@ class Cleanup:
                 yield Row(_CHECK, "note", detail)
             except (OSError, ConfigError) as error:
                 yield Row(_CHECK, "fail", str(error), self._by_hand)
-        if self._new_arena:
-            self._new_arena.remove()  # which spares it if an engine has begun to use it
+        # An arena that the run has made goes too, unless another engine has begun to use it.
+        if self._new_arena and self._new_arena.file.remove():
+            self._new_arena.open_history().clear()
 
     @property
     def _by_hand(self) -> str:

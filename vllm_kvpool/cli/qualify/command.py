@@ -108,20 +108,25 @@ def _try_engines(model: str, flags: Flags, pool: Pool, shares: Sequence[str]) ->
         except StepError as error:
             trial.rows.append(error.row("engines"))
         finally:
-            with _on_signals(signal.SIG_IGN), progress("Removing the run's engines and objects"):
+            with _on_signals(signal.SIG_IGN):
+                _say("Stopping the engines, and removing the run's objects")
                 trial.stop()
                 cleaned = list(cleanup.run())
             for row in cleaned if sys.exc_info()[0] else ():  # no report will say it
-                with suppress(OSError):  # the terminal may be gone
-                    print(row.detail, row.fix, file=sys.stderr)
+                _say(f"{row.detail}. {row.fix}")
     logs = {name: log for name in (FIRST, SECOND) if (log := folder / f"{name}.log").exists()}
     rows = [row for name, log in logs.items() for row in report.self_tests(name, log)]
     rows += [*trial.rows, *cleaned]
-    if report.passes(rows):
+    if report.passes(rows) and not trial.built_in_has_failed:
         shutil.rmtree(folder)
     else:
         rows.append(Row("logs", "note", f"kept in {folder}; they have the engines' flags in full"))
     return rows
+
+
+def _say(line: str) -> None:
+    with suppress(OSError):  # Ctrl-C also ends a `tee`, and a hang-up the terminal
+        print(line, file=sys.stderr)
 
 
 def _interrupt_once(*_: object) -> None:

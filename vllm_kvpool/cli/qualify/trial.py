@@ -59,6 +59,7 @@ class Trial:
     ) -> None:
         """`shares` has the NPUs of each engine that may run at one time. Logs go to `folder`."""
         self.rows: list[Row] = []
+        self.built_in_has_failed = False  # which fails no row, but its log is of use
         self._model = model
         self._flags = flags
         self._pool = pool
@@ -189,7 +190,9 @@ class Trial:
                 env = {"KVPOOL_USE_HOST_CONNECTOR": "1"}
                 engine = self._start(BUILT_IN, self._pool.hosts(), model, env)
                 self._timings[timing.HOSTS] = timing.measure(engine, cases)
+            self.built_in_has_failed = self._timings[timing.HOSTS].hit_s is None
         except StepError:
+            self.built_in_has_failed = True
             self._note(BUILT_IN, "not timed: vllm-ascend's connector did not start, or failed")
 
     def _judge(self, cases: Cases) -> None:
