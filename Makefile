@@ -75,11 +75,12 @@ check-engines:
 	$(IN_VENV) $(PYTEST) tests/e2e --ignore=tests/e2e/ascend --ignore=$(DEMO_TESTS) && exit $$first
 
 check-stores:
-	$(IN_VENV) $(PYTEST) $(STORE_TESTS)
+	$(IN_VENV) OMP_NUM_THREADS=1 $(PYTEST) $(STORE_TESTS)
 
 # Whatever no other piece names.
 check-units:
-	$(IN_VENV) $(GIVE_WAY) $(PYTEST) $(addprefix --ignore=,tests/e2e $(STORE_TESTS))
+	$(IN_VENV) OMP_NUM_THREADS=1 $(GIVE_WAY) $(PYTEST) \
+		$(addprefix --ignore=,tests/e2e $(STORE_TESTS))
 
 check-sim-%:
 	$(ON_HOST) $* $(GIVE_WAY) $(PYTEST) tests/sim/scenarios \
