@@ -27,10 +27,10 @@ def compute(engine, tokens, max_tokens=4, **fields):
     return answer
 
 
-def load(engine, tokens, num_tokens, max_tokens=4, via=None):
+def load(engine, tokens, num_tokens, max_tokens=4, via=None, **fields):
     """The answer of an engine that has loaded `num_tokens` of the prompt from the pool."""
     loaded = engine.counting("loaded_tokens")
-    answer = (via or engine).complete(tokens, max_tokens)
+    answer = (via or engine).complete(tokens, max_tokens, **fields)
     engine.settle()
     assert loaded() == num_tokens
     assert via or answer.cached_tokens == num_tokens  # a router rewrites that field
@@ -61,9 +61,13 @@ def from_transformers(model, tokens, answer):
     return SimpleNamespace(tokens=best.tolist(), logprobs=logprobs.tolist())
 
 
-def assert_the_host_ran(engine, graph_mode="FULL_AND_PIECEWISE", async_scheduling=True):
+def assert_the_host_ran(
+    engine, num_ranks=1, graph_mode="FULL_AND_PIECEWISE", async_scheduling=True
+):
     """Call it after a request. The defaults are those of both releases."""
-    for rank in engine.what_runs():
+    ranks = engine.what_runs()
+    assert len(ranks) == num_ranks
+    for rank in ranks:
         print(
             f"\nvllm-ascend {engine.release}: {rank['worker']} with {rank['runner']}; "
             f"{rank['graph_mode']} graphs, {rank['captures']} captured and {rank['replays']} "

@@ -14,7 +14,14 @@ from testkit.rig import PoolEngine, Rig
 from vllm_kvpool.cli.engines import servers
 
 STEP_TOKENS = 256
-_NO_FUSIONS = dict.fromkeys(["fuse_norm_quant", "fuse_qknorm_rope", "fuse_muls_add"], False)
+
+
+def additional_config(**settings):
+    """The flag, with the passes off that fuse kernels: they trace some that have no reference."""
+    passes = dict.fromkeys(["fuse_norm_quant", "fuse_qknorm_rope", "fuse_muls_add"], False)
+    return f"--additional-config={json.dumps({'ascend_compilation_config': passes, **settings})}"
+
+
 # Graphs, async scheduling and all else that is not named here are as the release has them.
 FLAGS = [
     "--dtype=float16",
@@ -24,8 +31,7 @@ FLAGS = [
     "--kv-cache-memory-bytes=67108864",
     "--enable-prompt-tokens-details",
     "--worker-extension-cls=testkit.ascend.probe.Probe",
-    # These passes trace kernels for quantized models, which have no references.
-    f"--additional-config={json.dumps({'ascend_compilation_config': _NO_FUSIONS})}",
+    additional_config(),
 ]
 
 
@@ -45,9 +51,10 @@ class AscendEngine(PoolEngine):
         return Forked(argv, env, self.log, server=fork_server(self.release))
 
     def forget(self):
-        """vLLM 0.23 does not say whether it could, so check that a hit was loaded."""
+        """Also wipes the KV cache, or a load might land in the very blocks that held its prompt."""
         self.settle()
-        self.post("/reset_prefix_cache")
+        self.post("/reset_prefix_cache")  # vLLM 0.23 does not say whether it could
+        self.on_workers("wipe_kv")
 
     def on_workers(self, method, *args):
         """Each worker's result of a method of `Probe`. Arguments arrive as strings."""

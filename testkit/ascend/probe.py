@@ -3,6 +3,9 @@
 import os
 from ctypes import c_long
 
+import torch
+from torch.utils._pytree import tree_leaves
+
 from testkit.ascend.standins import graphs, runtime
 
 INTERNAL_ERROR = 507000
@@ -10,6 +13,13 @@ INTERNAL_ERROR = 507000
 
 def _name(instance):
     return f"{type(instance).__module__}.{type(instance).__name__}"
+
+
+def _caches(worker):
+    layers = worker.vllm_config.compilation_config.static_forward_context.values()
+    caches = tree_leaves([getattr(layer, "kv_cache", []) for layer in layers])
+    assert caches
+    return caches
 
 
 class Probe:
@@ -23,6 +33,14 @@ class Probe:
             **{name: graphs.counts[name] for name in ("captures", "replays", "updates")},
         }
 
+    def describe_kv(self):
+        return "all NaN" if all(cache.isnan().all() for cache in _caches(self)) else "numbers"
+
+    @torch.inference_mode()
+    def wipe_kv(self):
+        for cache in _caches(self):
+            cache.zero_()
+
     def spoil_copies(self, copies, how):
         """The mock driver's `mockSpoil`. An empty `how` ends it."""
         runtime.driver.mockSpoil(copies.encode(), how.encode())
@@ -30,9 +48,6 @@ class Probe:
     def fail_once(self, call):
         """The next such call of the mock driver fails."""
         runtime.driver.mockFail(call.encode(), c_long(0), c_long(1), INTERNAL_ERROR)
-
-    def driver_count(self, what):
-        return runtime.driver.mockCount(what.encode())
 
 
 # Each worker imports this module before it has a device. So a fault can be there from the start.

@@ -6,6 +6,7 @@ import torch
 
 from testkit.ascend.standins import graphs, triton_ascend
 from testkit.ascend.standins.absent import provide
+from testkit.ascend.standins.imports import after_import
 
 
 def as_kernel(reference):
@@ -28,6 +29,17 @@ def extension_kernel(reference):
     kernel = as_kernel(reference)
     setattr(torch.ops._C_ascend, reference.__name__, kernel)
     return kernel
+
+
+def host_function(module):
+    """For a function of vllm-ascend that does nothing but launch kernels."""
+
+    def replace(reference):
+        kernel = as_kernel(reference)
+        after_import(module, lambda loaded: setattr(loaded, reference.__name__, kernel))
+        return kernel
+
+    return replace
 
 
 def triton_kernel(reference):

@@ -14,7 +14,7 @@ from testkit.ascend.standins import (
     triton_ascend,
 )
 
-KERNELS = ("attention", "cache", "extension", "latent", "layers")
+KERNELS = ("attention", "cache", "extension", "gated_delta", "latent", "layers")
 
 
 def install():

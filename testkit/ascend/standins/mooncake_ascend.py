@@ -5,12 +5,10 @@ The host cannot touch that memory, so TCP gets the mock driver's window on it.
 """
 
 import ctypes
-import importlib.abc
-import importlib.machinery
 import os
-import sys
 
 from testkit.ascend.standins import runtime
+from testkit.ascend.standins.imports import after_import
 
 TRANSFER_FAILED = -800
 
@@ -69,23 +67,7 @@ def _patch_store(module):
     module.MooncakeDistributedStore = Store
 
 
-class _PatchOnImport(importlib.abc.MetaPathFinder):
-    """Mooncake reads some of its settings as it loads, so it loads only when it is asked for."""
-
-    def find_spec(self, name, path=None, target=None):
-        patch = {"mooncake.engine": _patch_engine, "mooncake.store": _patch_store}.get(name)
-        if not (patch and (spec := importlib.machinery.PathFinder.find_spec(name, path))):
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_patch(module):
-            execute(module)
-            patch(module)
-
-        spec.loader.exec_module = execute_and_patch
-        return spec
-
-
 def install():
     runtime.driver.mockReach.restype = ctypes.c_void_p
-    sys.meta_path.insert(0, _PatchOnImport())
+    after_import("mooncake.engine", _patch_engine)
+    after_import("mooncake.store", _patch_store)

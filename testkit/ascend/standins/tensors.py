@@ -1,6 +1,7 @@
 """The device `npu`. A tensor that is asked for there is made in the CPU's memory, and says so."""
 
 import functools
+import inspect
 import threading
 
 import torch
@@ -8,6 +9,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
 from testkit.ascend.standins.absent import do_nothing
+from testkit.ascend.standins.imports import after_import
+
+# Their functions refuse a tensor whose `device.type` is not "npu", or take another path for it.
+ASK_FOR_THE_DEVICE_TYPE = [
+    "vllm_ascend.ops.triton.dcp.dcp_a2a",
+    "vllm_ascend.ops.triton.mamba.cached_decode",
+    "vllm_ascend.ops.triton.mamba.state_ops",
+    "vllm_ascend.patch.worker.patch_mamba_utils",
+]
 
 
 def _is_npu(device):
@@ -53,11 +63,22 @@ def _default_device(context, device, init=DeviceContext.__init__):
 @functools.wraps(torch.library.Library.impl)
 def _register(library, name, function, dispatch_key="", **options):
     """The host registers its custom operators for the NPU's dispatch key."""
-    key = "CPU" if dispatch_key == "PrivateUse1" else dispatch_key
-    return _register.__wrapped__(library, name, function, key, **options)
+    if (library.ns, dispatch_key) == ("vllm", "PrivateUse1"):
+        dispatch_key = "CPU"
+    return _register.__wrapped__(library, name, function, dispatch_key, **options)
+
+
+def _say_cpu_for_npu(module):
+    for function in filter(inspect.isfunction, vars(module).values()):
+        if function.__module__ == module.__name__:
+            code = function.__code__
+            constants = ("cpu" if value == "npu" else value for value in code.co_consts)
+            function.__code__ = code.replace(co_consts=tuple(constants))
 
 
 def install():
+    for name in ASK_FOR_THE_DEVICE_TYPE:
+        after_import(name, _say_cpu_for_npu)
     _NpuIsTheCpu().__enter__()
     threading.Thread._bootstrap_inner = _start_thread
     DeviceContext.__init__ = _default_device

@@ -1,7 +1,8 @@
 """triton-ascend. The host's own Triton kernels run in Triton's interpreter (TRITON_INTERPRET=1).
 
 That takes about a millisecond for each turn of a kernel's loop. So a kernel that loops over
-tokens may be given a reference in `REFERENCES`.
+tokens may be given a reference in `REFERENCES`. Dynamo cannot trace the interpreter, so for a
+kernel outside any custom operator, a reference stands in for the function that launches it.
 """
 
 import inspect
@@ -16,7 +17,7 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 from testkit.ascend.standins import graphs, runtime
-from testkit.ascend.standins.absent import do_nothing
+from testkit.ascend.standins.absent import do_nothing, provide
 
 REFERENCES = {}  # by the kernel's name; each is called with all of the kernel's arguments by name
 
@@ -70,7 +71,41 @@ def _arange(semantic, start, end, *, ret_ty=None):
     return semantic.make_tensor(handle, block)
 
 
+def _number(value):
+    return int(value.handle.data.item()) if isinstance(value, tl.tensor) else int(value)
+
+
+def _window(offsets, sizes, strides):
+    axes = zip(*(map(_number, each) for each in (offsets, sizes, strides)), strict=True)
+    return tuple(slice(start, start + size * step, step) for start, size, step in axes)
+
+
+def _block(data, dtype):
+    return tl.tensor(interpreter.TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
+
+
+def extract_slice(block, offsets, sizes, strides):
+    return _block(block.handle.data[_window(offsets, sizes, strides)].copy(), block.dtype)
+
+
+def insert_slice(block, part, offsets, sizes, strides):
+    data = block.handle.data.copy()
+    data[_window(offsets, sizes, strides)] = part.handle.data
+    return _block(data, block.dtype)
+
+
+def get_element(block, index):
+    element = block.handle.data[tuple(map(_number, index))]
+    return tl.tensor(interpreter.TensorHandle(np.array([element]), block.dtype), block.dtype)
+
+
 def install():
+    provide(
+        "triton.language.extra.cann.extension",
+        extract_slice=extract_slice,
+        insert_slice=insert_slice,
+        get_element=get_element,
+    )
     triton.backends.backends.clear()
     triton.backends.backends["ascend"] = types.SimpleNamespace(driver=_Driver, compiler=None)
     triton.runtime.driver.set_active(_Driver)
