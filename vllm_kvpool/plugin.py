@@ -118,8 +118,8 @@ def _hook_workers() -> None:
                 _load_connector(child["kv_connector"]).reserve_device_memory(config, child)
         return wrapper.worker.determine_available_memory()
 
-    def compile_or_warm_up_model(wrapper: Any) -> Any:
-        result = wrapper.worker.compile_or_warm_up_model()
+    def compile_or_warm_up_model(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        result = wrapper.worker.compile_or_warm_up_model(*args, **kwargs)
         transfer = importlib.import_module("vllm.distributed.kv_transfer")
         if transfer.has_kv_transfer_group():
             _tell_of_warm_up(transfer.get_kv_transfer_group())

@@ -137,13 +137,13 @@ void Stream::run(Copies& copies, Kind kind) {
     enter();
     enqueue(copies, kind);
     check("aclrtSynchronizeStreamWithTimeout", runtime_->synchronize(handle_, timeout_ms_));
+    // These have no timeout, so they wait until the stream has shown that the device answers.
+    for (const auto& [to, from, size] : copies.unaligned) {
+      check("aclrtMemcpy", runtime_->copy_now(to, size, from, size, kind));
+    }
   } catch (...) {
     discard();
     throw;
-  }
-  // These have no timeout, so they wait until the stream has shown that the device answers.
-  for (const auto& [to, from, size] : copies.unaligned) {
-    check("aclrtMemcpy", runtime_->copy_now(to, size, from, size, kind));
   }
 }
 

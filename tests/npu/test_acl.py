@@ -69,6 +69,7 @@ def test_only_unaligned_runs_stay_off_the_stream_and_their_failure_is_raised(npu
     npu.fail("aclrtMemcpy")
     with pytest.raises(RuntimeError, match="aclrtMemcpy failed"):
         stream.to_host(runs, [1], [host])
+    assert npu.count("contexts") == 0  # the failure may have stopped the stream's context
 
 
 def test_neighbouring_runs_are_merged_only_if_they_are_neighbours_in_every_block(npu, stream):

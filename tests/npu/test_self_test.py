@@ -1,7 +1,9 @@
 """The start-up self-test on the mock NPU, with a fault planted for each of its steps."""
 
+import itertools
 import logging
 import re
+import threading
 from functools import partial
 from types import SimpleNamespace
 
@@ -338,3 +340,63 @@ def test_a_rank_that_stops_removes_the_object_that_nobody_has_read(two_ranks, tm
     ranks, keys = two_ranks
     ranks[0].worker.close()
     assert stored_keys(tmp_path) == keys[1:]
+
+
+@pytest.fixture
+def late_puts(monkeypatch):
+    """A put for which `is_late(key)` holds reads its buffers only once `go` is set."""
+
+    def put(self, keys, *arguments, put=FileBackend.put):
+        if control.is_late(keys[0]):
+            control.go.wait()
+        return put(self, keys, *arguments)
+
+    control = SimpleNamespace(go=threading.Event(), is_late=lambda key: True)
+    monkeypatch.setattr(FileBackend, "put", put)
+    yield control
+    control.go.set()
+
+
+def test_a_store_whose_writes_hang_is_up_at_once_and_the_log_says_what_was_skipped(
+    tested, log, late_puts, monkeypatch
+):
+    monkeypatch.setenv("ASCEND_CONNECT_TIMEOUT", "3000")
+    assert tested(MLA).first_report.store_states == {0: StoreState.UP}
+    assert 'self-test skipped part of the step "store": no test object came back' in log.text
+
+
+def test_a_late_put_of_the_object_for_another_rank_is_not_garbled_by_reads(
+    tested, late_puts, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("ASCEND_CONNECT_TIMEOUT", "3000")
+    other = tested(MLA, tp=2, rank=1, self_test=False)
+    put_numbers = itertools.count()
+    late_puts.is_late = lambda key: next(put_numbers) == 1  # the one after its own object
+    slow = tested(MLA, tp=2, rank=0)
+    key = slow.first_report.hellos[0].test_key
+    assert slow.worker._store._probe.failure(test_reads=True) is None
+
+    late_puts.go.set()
+    wait_until(lambda: stored_keys(tmp_path) == [key])
+    other.start(test_keys=[key, ""])
+
+    wait_until(lambda: not stored_keys(tmp_path) or other.store_state is StoreState.DOWN)
+    assert other.store_state is StoreState.UP
+
+
+def test_an_absent_object_of_another_rank_is_logged_and_is_no_outage(tested, log):
+    rank = tested(MLA, tp=2, rank=1)
+    rank.start(test_keys=["kvpool-probe-0-elsewhere", ""])
+    wait_until(lambda: "another rank's test object is not there" in log.text)
+    assert rank.store_state is StoreState.UP
+
+
+@pytest.mark.parametrize("fused", [False, True], ids=["strided", "fused"])
+def test_the_plain_mla_kernel_is_not_given_a_cache_that_the_host_keeps_from_it(tested, log, fused):
+    def layout(model):
+        layouts.new_mla(model, fused=fused)
+        for layer in model.layers.values():
+            layer.impl.fa_quant_layer = False
+
+    tested(layout)
+    assert "another kernel writes a cache that is not dense" in log.text

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from tests.npu.test_npu_transfers import borrower as borrower
 from tests.npu.test_npu_transfers import npu as npu
 from tests.npu.test_self_test import assert_pool_is_off
 from tests.npu.test_self_test import log as log
+from vllm_kvpool import config
 from vllm_kvpool.ascend_store.messages import Plan
 from vllm_kvpool.backends.file import FileBackend
 from vllm_kvpool.errors import ConfigError
@@ -112,6 +114,18 @@ def test_an_old_driver_connects_behind_the_first_request(on_fabric, install_driv
 def test_other_drivers_and_models_connect_at_once(on_fabric, install_driver, version, engine):
     install_driver(version)
     assert on_fabric(**engine).store_state is StoreState.UP
+
+
+def test_an_engine_that_cannot_recompute_connects_at_once(on_fabric, install_driver, monkeypatch):
+    """No request could run on it before its store is up."""
+    install_driver(None)
+    parse = config.parse
+    monkeypatch.setattr(
+        config,
+        "parse",
+        lambda *args, **kwargs: replace(parse(*args, **kwargs), can_recompute=False),
+    )
+    assert on_fabric(**COMPRESSED).store_state is StoreState.UP
 
 
 def test_other_links_connect_at_once(rank, install_driver):

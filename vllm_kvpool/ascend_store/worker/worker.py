@@ -279,7 +279,8 @@ class Worker:
     def _connect(self) -> None:
         assert self._transfers is not None
         stores = [tier.backend for tier in tier_stores(self._store)]
-        if any(old_drivers.must_connect_late(self._vllm_config, store) for store in stores):
+        is_late = any(old_drivers.must_connect_late(self._vllm_config, store) for store in stores)
+        if is_late and self._settings.can_recompute:  # else no request could run first
             logger.info(
                 "kvpool connects after the first request has begun, as this model needs with a "
                 "driver before HDK %s. Until then the store counts as down",

@@ -116,8 +116,10 @@ class GuardedStore:
         """
         self._buffers = pool
         self.moves_spans = on_device is not None
-        scratch, self.spare = scratch[:TEST_OBJECT_BYTES], scratch[TEST_OBJECT_BYTES:]
-        self._probe.scratch = Scratch(scratch, on_device)
+        for_puts, for_gets, self.spare = (
+            scratch[at : at + TEST_OBJECT_BYTES] for at in range(0, len(scratch), TEST_OBJECT_BYTES)
+        )
+        self._probe.scratch = Scratch(for_puts, for_gets, on_device)
 
     def require_self_test(self, key_for_peer: str | None) -> None:
         """Before `open`: the store counts as down until a test object has come back right.

@@ -1,5 +1,6 @@
 """Tells a sick store from a sick key, with calls that depend on no request's objects."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -12,9 +13,13 @@ from vllm_kvpool.memory.device import Device
 from vllm_kvpool.memory.patterns import WrongBytes, expect_bytes, pattern
 from vllm_kvpool.transfer.guarded.lanes import Lane
 
+logger = logging.getLogger("vllm.kvpool")
+
 PROBE_KEY = "kvpool-probe"  # never stored; the keys of test objects start with it
 TEST_OBJECT_BYTES = 4096
-SCRATCH_BYTES = 2 * TEST_OBJECT_BYTES  # for a test object, and for the store's identity
+SCRATCH_BYTES = 3 * TEST_OBJECT_BYTES  # for a test put, a test get, and the store's identity
+# Of the connect timeout, for each of the self-test's writes. Slow writes must not cost hits.
+SELF_TEST_WRITE_SHARE = 0.2
 TRIES = 3  # failures in a row that fail the probe. One timeout does too
 MAX_HUNG_READS = 3  # past which the probe waits for those, so a hung store collects no threads
 SICK = (Outcome.ABANDONED, Outcome.FAILED, Outcome.FULL)
@@ -25,38 +30,34 @@ def new_test_key(rank: int) -> str:
 
 
 class Scratch(NamedTuple):
-    """Registered memory for test objects. Late bytes there cost one more try at most."""
+    """Registered memory for test objects. A get that lands late costs one more try at most."""
 
-    memory: memoryview
+    for_puts: memoryview  # apart, since a put that is late still reads it
+    for_gets: memoryview
     device: Device | None  # whose memory it is, if not the host's
 
     def put(self, backend: Backend, key: str) -> list[Outcome]:
-        self._write(pattern(key, len(self.memory)))
+        memory = self.for_puts
+        (self.device or Device()).write([memory], pattern(key, len(memory)))
         if self.device is None:
-            return backend.put([key], [self.memory], [time.time_ns()])
+            return backend.put([key], [memory], [time.time_ns()])
         assert isinstance(backend, ZeroCopyBackend)
-        return backend.put_spans([key], [[self._span()]])
+        return backend.put_spans([key], [[Span(address_of(memory), len(memory))]])
 
     def get(self, backend: Backend, key: str) -> list[Outcome]:
-        """Raises `WrongBytes` unless the object is what `put` writes, or does not arrive."""
-        self._write(bytes(len(self.memory)))
+        """Raises `WrongBytes` if an object arrives that is not what `put` writes."""
+        memory, device = self.for_gets, self.device or Device()
+        device.write([memory], bytes(len(memory)))
         if self.device is None:
-            outcomes = backend.get([key], [self.memory])
+            outcomes = backend.get([key], [memory])
         else:
             assert isinstance(backend, ZeroCopyBackend)
-            outcomes = backend.get_spans([key], [[self._span()]])
+            outcomes = backend.get_spans([key], [[Span(address_of(memory), len(memory))]])
         if outcomes == [Outcome.DAMAGED]:
             raise WrongBytes(f"the test object {key} came back damaged")
         if outcomes == [Outcome.OK]:
-            found = (self.device or Device()).read([self.memory])
-            expect_bytes(found, pattern(key, len(self.memory)), f"the test object {key}")
+            expect_bytes(device.read([memory]), pattern(key, len(memory)), f"the test object {key}")
         return outcomes
-
-    def _write(self, data: bytes) -> None:
-        (self.device or Device()).write([self.memory], data)
-
-    def _span(self) -> Span:
-        return Span(address_of(self.memory), len(self.memory))
 
 
 class Probe:
@@ -120,20 +121,23 @@ class Probe:
         context = self._backend.context
         self._read("exists", lambda: self._backend.exists([PROBE_KEY]), context.connect_timeout_s)
         if test_reads and self.scratch:
-            self._test_own_object()
+            if not self._own_object_comes_back() and self.owes_self_test:
+                self._log_skipped("no test object came back, as from a full or read-only store")
             self._trade_with_peers()
         self.owes_self_test = False
 
-    def _test_own_object(self) -> None:
+    def _own_object_comes_back(self) -> bool:
         self._get(PROBE_KEY)
         # Where no new object can be stored, one that could not be read earlier is tried again.
         # If there is none, the store's answer for the absent key is all that can be known.
         new_key = new_test_key(self._backend.context.rank)
-        if self._wrote(lambda: self._replace_test_object(new_key)) or self._stored_key:
-            key = self._stored_key or new_key
-            self._get(key)
-            self._stored_key = None
-            self._wrote(lambda: self._backend.remove([key]))
+        if not (self._wrote(lambda: self._replace_test_object(new_key)) or self._stored_key):
+            return False
+        key = self._stored_key or new_key
+        outcome = self._get(key)
+        self._stored_key = None
+        self._wrote(lambda: self._backend.remove([key]))
+        return outcome is Outcome.OK
 
     def _trade_with_peers(self) -> None:
         """An absent object shows nothing: a tier may be one host's own, or take no writes."""
@@ -141,11 +145,16 @@ class Probe:
             self.key_for_peer, self._left_for_peer = None, own_key
             self._wrote(lambda: self._put(own_key))
         if peers_key := self.key_of_peer:
-            self._get(peers_key)
+            if self._get(peers_key) is Outcome.ABSENT:
+                self._log_skipped("another rank's test object is not there")
             self.key_of_peer = None
             self._wrote(lambda: self._backend.remove([peers_key]))
 
-    def _read(self, operation: str, call: Callable[[], list[Outcome]], timeout_s: float) -> None:
+    def _log_skipped(self, reason: str) -> None:
+        store = self._backend.describe()
+        logger.info('kvpool self-test skipped part of the step "store": %s (%s)', reason, store)
+
+    def _read(self, operation: str, call: Callable[[], list[Outcome]], timeout_s: float) -> Outcome:
         self._reads = [read for read in self._reads if not read.done()]
         if len(self._reads) < MAX_HUNG_READS:
             self._reads.append(self.lane.spawn(call))
@@ -155,13 +164,16 @@ class Probe:
         (outcome,) = self._reads[-1].result()
         if outcome in SICK:
             raise OSError(self._backend.last_error or f"{operation}: {outcome.value}")
+        return outcome
 
     def _wrote(self, call: Callable[[], list[Outcome]]) -> bool:
         """A store that takes no writes may still serve hits, so a failure here proves nothing."""
         if self._write is not None and not self._write.done():
             return False
         write = self._write = self.lane.spawn(call)
-        futures.wait([write], self._backend.context.transfer_timeout_s)
+        context = self._backend.context
+        self_test_s = SELF_TEST_WRITE_SHARE * context.connect_timeout_s
+        futures.wait([write], self_test_s if self.owes_self_test else context.transfer_timeout_s)
         return write.done() and not write.exception() and write.result() == [Outcome.OK]
 
     def _replace_test_object(self, key: str) -> list[Outcome]:
@@ -176,7 +188,8 @@ class Probe:
         assert self.scratch
         return self.scratch.put(self._backend, key)
 
-    def _get(self, key: str) -> None:
+    def _get(self, key: str) -> Outcome:
         scratch, backend = self.scratch, self._backend
         assert scratch
-        self._read("get", lambda: scratch.get(backend, key), backend.context.transfer_timeout_s)
+        timeout_s = backend.context.transfer_timeout_s
+        return self._read("get", lambda: scratch.get(backend, key), timeout_s)

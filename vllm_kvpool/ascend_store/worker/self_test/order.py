@@ -39,6 +39,8 @@ def misplaced_mark(module: Any, cache: Any, layer: Layer) -> str | None:
             tensor.zero_()
         try:
             _WRITERS[name](module, cache, layer, marks, slots.to(block[0].device))
+        except NotChecked:
+            raise
         except Exception as error:  # a release may want more of a step than is given here
             raise NotChecked(f"{name} could not be called: {error!r}") from error
         found = [_marks_in(view, tensor) for view, tensor in zip(views, block, strict=True)]
@@ -85,7 +87,7 @@ def _write_gqa_on_cpu(module: Any, cache: Any, layer: Layer, marks: list[Mark], 
 def _write_c8(module: Any, cache: Any, layer: Layer, marks: list[Mark], slots: Any) -> None:
     key, value = _keys_and_values(layer, marks)
     if key.dtype != torch.int8:
-        raise TypeError("its cache is not quantized")
+        raise NotChecked("another kernel writes a C8 layer's cache that is not quantized")
     step = SimpleNamespace(slot_mapping=slots, num_actual_tokens=len(marks))
     module.impl._reshape_and_cache(None, key, value, cache, step, None)
 
@@ -94,7 +96,10 @@ def _write_mla(module: Any, cache: Any, layer: Layer, marks: list[Mark], slots: 
     """The kernel normalizes and rotates the latent, which leaves it other than zero."""
     impl = module.impl
     if impl.fa_quant_layer:
-        raise TypeError("a fused kernel quantizes its cache")
+        raise NotChecked("another kernel writes a cache that is quantized")
+    # On a strided cache, this kernel would first copy all of the layer's blocks.
+    if isinstance(cache, torch.Tensor) or not all(part.is_contiguous() for part in cache):
+        raise NotChecked("another kernel writes a cache that is not dense")
     weight = impl.kv_a_layernorm.weight
     latent = weight.new_ones(len(marks), impl.kv_lora_rank + impl.qk_rope_head_dim)
     cos = weight.new_ones(len(marks), 1, 1, impl.qk_rope_head_dim)
