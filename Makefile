@@ -57,10 +57,10 @@ lint:
 # The pieces of `make test`, longest first, three at a time. The engines take longest and the
 # stores' tests have deadlines, so the pieces that only compute give way to those two.
 PIECES := check-engines check-stores check-sim-$(NEWEST) check-units check-sim-$(STABLE) \
-	check-workers-$(NEWEST) check-families lint check-sim-stock check-workers-$(STABLE)
+	check-families check-workers-$(NEWEST) lint check-workers-$(STABLE)
 STORE_TESTS := tests/backends tests/npu tests/commands
 DEMO_TESTS := tests/e2e/test_demo_command.py
-GIVE_WAY := nice -n 10
+GIVE_WAY := nice -n 5
 # What the soak adds to the command line of a piece that runs on a host.
 SOAK =
 

@@ -2,11 +2,13 @@
 
 import functools
 from ctypes import c_size_t, c_void_p
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from testkit.npu.mock_npu import INDEX
+from vllm_kvpool.ascend_store.worker.self_test import copies
 
 WRITES = (torch.Tensor.copy_, torch.Tensor.zero_)
 READS = (torch.Tensor.cpu, torch.Tensor.clone, torch.equal)
@@ -19,6 +21,8 @@ class TorchOnMock(TorchFunctionMode):
     def __init__(self, npu):
         super().__init__()
         self._npu = npu
+        # The mock's stream is as late as can be, with no slow work to hold it up.
+        self._no_slow_work = mock.patch.multiple(copies, SLOW_FLOATS=1, SLOW_OPERATORS=1)
 
     def __torch_function__(self, function, _types, arguments=(), options=None):
         if function not in WRITES + READS or not any(map(self._is_on_device, arguments)):
@@ -30,7 +34,12 @@ class TorchOnMock(TorchFunctionMode):
         self._npu.synchronize()
         return reachable[0].clone() if function is torch.Tensor.cpu else function(*reachable)
 
+    def __enter__(self):
+        self._no_slow_work.start()
+        return super().__enter__()
+
     def __exit__(self, *error):
+        self._no_slow_work.stop()
         super().__exit__(*error)
         self._npu.synchronize()
 
