@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from testkit.ascend import engine as ascend
 from testkit.ascend.environment import environment
 from testkit.commands import BIN, fill, pool, stored
 from testkit.hosts.selected import NEWEST
-from testkit.models import model
+from testkit.models import deepseek_v4, model
 from testkit.servers import Arena, MooncakeMaster, MooncakePeer
 from testkit.stores import tools
 from tests.e2e.support import lying_store
@@ -73,8 +74,8 @@ def logs(tmp_path, monkeypatch):
 
 @pytest.fixture
 def qualify(started, logs, capsys):
-    def run(kind, *arguments):
-        code = main(["qualify", str(model(kind)), "--json", *arguments])
+    def run(name, *arguments):
+        code = main(["qualify", str(name), "--json", *arguments])
         text, progress = capsys.readouterr()
         print(text, progress)  # for a test that fails
         report = json.loads(text)
@@ -92,7 +93,7 @@ def test_a_live_pool_qualifies_and_is_left_as_it_was(qualify, started, logs, tmp
         others = [f"{keys.pool_prefix('tenant', 'f' * 32)}{n}" for n in range(3)]
         assert set(tools.put(live, others)) == {Outcome.OK}
         flags = *SMALL, "--enable-sleep-mode", "--api-key", "secret-1", "--hf-token=secret-2"
-        code, rows, text = qualify("gqa", *pool(namespace="tenant"), "--", *flags)
+        code, rows, text = qualify(model("gqa"), *pool(namespace="tenant"), "--", *flags)
 
         assert code == 0
         assert sorted(key for key in master.keys() if key.startswith(keys.PREFIX)) == others  # noqa: SIM118
@@ -117,7 +118,7 @@ def test_a_store_that_returns_other_bytes_fails(qualify, started, logs, tmp_path
     fill(folder := tmp_path / "pool", 3)
     others = stored(folder)
     lying = pool(backend="lying", fs_storage_path=folder)
-    code, rows, text = qualify("gqa", *lying, "--devices=5", "--", *SMALL)
+    code, rows, _ = qualify(model("gqa"), *lying, "--devices=5", "--", *SMALL)
 
     assert code == 1
     assert [check for check, row in rows.items() if row["status"] == "fail"] == CASES
@@ -162,8 +163,8 @@ def test_ctrl_c_leaves_no_engine_no_object_and_no_new_arena(started, logs, tmp_p
 @pytest.mark.soak
 def test_a_recurrent_model_hits_up_to_its_last_state(qualify, tmp_path):
     flags = "--max-model-len=2048", "--enable-prefix-caching", "--max-num-batched-tokens=128"
-    code, rows, text = qualify(
-        "recurrent", *pool("kv_producer", fs_storage_path=tmp_path), "--", *flags
+    code, rows, _ = qualify(
+        model("recurrent"), *pool("kv_producer", fs_storage_path=tmp_path), "--", *flags
     )
     assert code == 0
     for check in CASES:
@@ -171,11 +172,28 @@ def test_a_recurrent_model_hits_up_to_its_last_state(qualify, tmp_path):
 
 
 @pytest.mark.soak
+def test_a_compressed_model_hits_up_to_its_last_boundary(qualify, tmp_path, monkeypatch):
+    def launch(argv, env, log, plain=engines.launch):
+        argv = [*argv[:2], "tests.e2e.deepseek_v4.serve", *argv[3:]]
+        return plain(argv, env | {"PYTHONPATH": str(engines.CHECKOUT)}, log)
+
+    monkeypatch.setattr(engines, "launch", launch)
+    flags = "--kv-cache-dtype=fp8", "--max-num-batched-tokens=256", "--tokenizer-mode=hf"
+    arguments = *pool(fs_storage_path=tmp_path), "--", "--max-model-len=800", *flags
+    code, rows, _ = qualify(deepseek_v4(), *arguments)
+    assert code == 0
+    hits = [rows[check]["values"]["hit_tokens"] for check in CASES]
+    assert hits == [512, 256 + 512, 512, 768, 9 * 512]
+
+
+@pytest.mark.soak
 def test_a_decoder_under_multiconnector_qualifies_on_each_dp_rank(qualify, tmp_path):
     child = connector("kv_consumer", fs_storage_path=str(tmp_path), enable_lookup=True)
     config = connector("kv_consumer", connectors=[child]) | {"kv_connector": "MultiConnector"}
     arguments = f"--kv-transfer-config={json.dumps(config)}", "--devices=0,1"
-    code, rows, text = qualify("gqa", *arguments, "--", *SMALL, "-dp", "2", "--api-server-count=1")
+    code, rows, _ = qualify(
+        model("gqa"), *arguments, "--", *SMALL, "-dp", "2", "--api-server-count=1"
+    )
     assert code == 0
     assert [rows[check]["status"] for check in CASES] == ["note", "ok", "ok", "ok", "ok"]
 
@@ -184,7 +202,7 @@ def test_a_decoder_under_multiconnector_qualifies_on_each_dp_rank(qualify, tmp_p
 def test_an_engine_that_lends_memory_and_has_all_devices_loads_its_own_saves(qualify, tmp_path):
     with MooncakeMaster(tmp_path) as master:
         os.environ.update(master.env())
-        code, rows, text = qualify("mla", *pool(), "--devices=0", "--", *SMALL)
+        code, rows, _ = qualify(model("mla"), *pool(), "--devices=0", "--", *SMALL)
     assert code == 0
     assert "loaded its own saves" in rows["engines"]["detail"]
 
@@ -200,7 +218,7 @@ def test_vllm_ascends_own_worker_qualifies_with_its_graphs(qualify, started, tmp
         flags = *ascend.FLAGS, "--max-model-len=600", "--enable-sleep-mode"
         # The host wakes only with weight_nz_mode=0.
         flags = [flag.replace('-config={"', '-config={"weight_nz_mode": 0, "') for flag in flags]
-        code, rows, text = qualify("gqa", *pool(), "--devices=2,3", "--", *flags)
+        code, rows, _ = qualify(model("gqa"), *pool(), "--devices=2,3", "--", *flags)
         assert code == 0
         assert [key for key in master.keys() if "kvp1:" in key or "qualify" in key] == []  # noqa: SIM118
     assert [rows[check]["status"] for check in [*CASES, "sleep"]] == ["ok"] * 6
@@ -210,13 +228,22 @@ def test_vllm_ascends_own_worker_qualifies_with_its_graphs(qualify, started, tmp
 
 
 @pytest.mark.soak
-@pytest.mark.timeout(2400)
-def test_the_installed_command_qualifies_a_trained_model_in_16_bits(tmp_path):
-    argv = [BIN / "kvpool", "qualify", MODEL, *pool(fs_storage_path=tmp_path)]
-    argv += ["--", "--max-model-len=1024", "--dtype=bfloat16"]
+@pytest.mark.timeout(1200)
+def test_a_trained_model_in_16_bits_shows_wrong_kv_above_its_noise(qualify, tmp_path):
+    flags = "--max-model-len=400", "--dtype=bfloat16"
+    code, rows, _ = qualify(MODEL, *pool(fs_storage_path=tmp_path), "--devices=0", "--", *flags)
+    assert code == 0
+    assert rows["noise"]["values"]["noise"] > 0
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(1200)
+def test_the_installed_command_prints_its_table(tmp_path):
+    argv = [BIN / "kvpool", "qualify", model("gqa"), *pool(fs_storage_path=tmp_path), "--", *SMALL]
     done = subprocess.run(argv, env=os.environ | ENV, capture_output=True, text=True, check=False)
-    print(done.stdout)
-    assert done.returncode == 0, done.stderr
+    print(done.stdout, done.stderr)
+    assert done.returncode == 0
     assert "Starting the second engine" in done.stderr
+    assert re.findall(r"^ok +(.+?) +hit [\d,]+ of", done.stdout, re.MULTILINE) == CASES
     assert done.stdout.endswith("The pool qualifies.\n")
     assert stored(tmp_path) == []

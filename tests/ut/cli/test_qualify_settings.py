@@ -11,9 +11,12 @@ from vllm_kvpool.cli import _transfer_config
 from vllm_kvpool.cli.engines import servers
 from vllm_kvpool.cli.engines.servers import connector
 from vllm_kvpool.cli.main import main
+from vllm_kvpool.cli.qualify.engine import Engine
 from vllm_kvpool.cli.qualify.flags import Flags
 from vllm_kvpool.cli.qualify.lending import Lending
 from vllm_kvpool.cli.qualify.pool import Pool
+from vllm_kvpool.cli.qualify.trial import Trial
+from vllm_kvpool.errors import ConfigError
 
 
 def test_flags_are_kept_but_for_addresses_and_keys():
@@ -40,6 +43,8 @@ def test_each_engine_gets_npus_of_its_own(flags, devices, shares):
 
 
 IDLE = connector("kv_consumer", enable_lookup=False)
+TWO_STORES = connector(connectors=[connector(), {"kv_connector": "LMCacheConnectorV1"}])
+TWO_STORES["kv_connector"] = "MultiConnector"
 
 
 @pytest.mark.parametrize(
@@ -59,6 +64,7 @@ IDLE = connector("kv_consumer", enable_lookup=False)
         ("-- --nnodes 2", "over several hosts"),
         ("-- -dp 4 --data-parallel-rank 0", "only part of an engine"),
         (f"--kv-transfer-config {json.dumps(IDLE, separators=',:')}", "flags of its prefiller"),
+        (f"--kv-transfer-config {json.dumps(TWO_STORES, separators=',:')}", "store of its own"),
     ],
 )
 def test_a_mistake_is_named_before_anything_starts(arguments, message, monkeypatch, capsys):
@@ -155,3 +161,16 @@ def test_on_memcache_only_one_engine_lends_and_none_spills(tmp_path, monkeypatch
     no_ssd = "storage.enabled = false"
     assert read(lending.lender) == [f"dram.size = {size}", url, no_ssd]
     assert read(lending.borrower) == ["dram.size = 0GB", "hbm.size = 0GB", url, no_ssd]
+
+
+def test_an_engine_that_will_not_save_stops_the_run_with_its_reason(tmp_path, monkeypatch):
+    def launch(engine, argv, env):
+        assert "PROMETHEUS_MULTIPROC_DIR" not in env
+        engine.log.write_text("WARNING kvpool saves nothing, since it is so\n")
+
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", "/live")
+    monkeypatch.setattr(Engine, "_launch", launch)
+    monkeypatch.setattr(Engine, "wait", lambda engine: None)
+    trial = Trial("model", Flags([]), Pool(arguments_with(connector())), ["0"], tmp_path)
+    with pytest.raises(ConfigError, match="It says: kvpool saves nothing, since it is so"):
+        trial.run()

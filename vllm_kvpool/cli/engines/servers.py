@@ -18,6 +18,7 @@ from vllm_kvpool.cli.engines.client import Client, EngineError
 from vllm_kvpool.errors import ConfigError
 
 STOP_TIMEOUT_S = 30
+POLL_S = 0.02
 
 # These are the settings of a `SmallEngine`.
 ENV = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
@@ -103,7 +104,7 @@ class Server(Client):
             with contextlib.suppress(OSError):
                 self.get(self.health_path)
                 return
-            time.sleep(0.2)
+            time.sleep(POLL_S)
         self.stop()
         raise EngineError(f"{self.url} ({self.model}) did not start. Its log ends:\n{self.tail()}")
 
@@ -120,13 +121,13 @@ class Server(Client):
             os.kill(self.process.pid, signal.SIGTERM)
         deadline = time.monotonic() + STOP_TIMEOUT_S
         while self.process.poll() is None and time.monotonic() < deadline:
-            time.sleep(0.05)
+            time.sleep(POLL_S)
         # Python's resource tracker outlives the rest for a moment, to free their shared memory.
         deadline = time.monotonic() + self.clean_up_s
         with contextlib.suppress(ProcessLookupError):
             while time.monotonic() < deadline:
                 os.killpg(self.process.pid, 0)
-                time.sleep(0.05)
+                time.sleep(POLL_S)
         self.send(signal.SIGKILL)
 
     def send(self, signum: int) -> None:

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import random
+import re
 import secrets
 from typing import Any
 
@@ -17,6 +18,8 @@ _NO_STORE = {
 }
 _HOSTS_NAMES = ("AscendStoreConnector", "MooncakeConnectorStoreV1")
 _HOSTS_STORES = (("mooncake",), ("memcache",), ("yuanrong",))
+# The hosts' connectors that keep KV beyond the life of an engine.
+_OTHER_STORES = re.compile(r"Store|Pool|LMCache|FlexKV|HF3FS|^Offloading|^Example")
 # A point-to-point connector listens from its kv_port on, with a port for each rank. These are
 # above the ports that Linux hands out, and those of HCCL and of the Ascend transport.
 _KV_PORTS = range(61000, 65000, 100)
@@ -34,6 +37,12 @@ class Pool:
             )
         self.namespace = f"kvpool-qualify-{secrets.token_hex(4)}"
         self._top = _transfer_config.read(args)
+        for name in _transfer_config.connector_names(self._top):
+            if name not in _transfer_config.CONNECTORS and _OTHER_STORES.search(str(name)):
+                raise ConfigError(
+                    f"{name} has a store of its own, which would keep the run's KV and could "
+                    "supply its hits. Leave it out of MultiConnector for this command."
+                )
         self._kv_ports = random.sample(_KV_PORTS, len(_KV_PORTS))
 
     @property

@@ -6,6 +6,7 @@ and last comes an engine with no pool. Only the first lends memory, so every loa
 
 import itertools
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,10 +27,13 @@ from vllm_kvpool.cli.qualify.flags import VISIBLE_DEVICES, Flags
 from vllm_kvpool.cli.qualify.lending import Lending
 from vllm_kvpool.cli.qualify.pool import Pool
 from vllm_kvpool.cli.qualify.report import SELF_TEST_FAILED, Row
+from vllm_kvpool.errors import ConfigError
 
 FIRST, SECOND, BUILT_IN, PLAIN = "first", "second", "built-in", "no-pool"
 # The first lets the command empty a prefix cache, and put an engine to sleep.
 _ENV = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_API_KEY": "", "VLLM_LOGGING_LEVEL": "INFO"}
+# These would mix the run's metrics with a live engine's, and send its log elsewhere.
+_DROPPED_ENV = ("PROMETHEUS_MULTIPROC_DIR", "VLLM_LOGGING_CONFIG_PATH", "VLLM_CONFIGURE_LOGGING")
 # By default a CPU engine takes most of the host's memory. The operator's flags override these.
 _CPU_FLAGS = ("--enforce-eager", *servers.SMALL_CACHE, *servers.CPU_FLAGS)
 
@@ -72,6 +76,8 @@ class Trial:
 
     def run(self) -> None:
         """Adds to `rows`. Raises `StepError` where it cannot go on."""
+        for name in _DROPPED_ENV:
+            os.environ.pop(name, None)
         if self._lending.drops_ssd:
             self._note("settings", "SSD offload was off, since live engines may use its files")
         cases = self._try_the_pool()
@@ -136,6 +142,8 @@ class Trial:
         return second
 
     def _cases_for(self, engine: Engine) -> Cases:
+        if refusal := re.search(r"kvpool (saves|loads) nothing.*", engine.output()):
+            raise ConfigError(f"this engine cannot be qualified. It says: {refusal[0]}")
         text = engine.post("/tokenize", {"model": engine.model, "prompt": "."})
         engine.ask(Prompt((*text["tokens"], WORDS[0]), 0))  # workers report in their first step
         rule = wait_until(lambda: read_hit_rule(engine.output()), "the pool did not start")

@@ -19,6 +19,7 @@ SIGNAL_MARGIN = 2  # wrong KV must move a logprob by so many tolerances
 
 _FIXES = {
     "not_stored": "Check that the pool has room for the run's prompts, and read the engines' logs.",
+    "expired": "Raise ttl_s for this command, above the time that an engine takes to start.",
     "load_failed": "The store failed, or gave other bytes. Check its memory, disks and network.",
     "cheaper_to_compute": "The store is slower than a prefill. Measure it with `kvpool bench`.",
 }
