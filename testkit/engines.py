@@ -106,8 +106,9 @@ def entering(pid):
 
 @functools.cache
 def _fork_server():
-    no_jit = {"NUMBA_DISABLE_JIT": "1"}  # or each engine that drafts from n-grams compiles for 10 s
-    return ForkServer("testkit.preloaded", servers.ENV | servers.CPU_ENV | no_jit)
+    # Or an engine that drafts from n-grams compiles for 10 s, and then spins on every core.
+    numba = {"NUMBA_DISABLE_JIT": "1", "NUMBA_NUM_THREADS": "1"}
+    return ForkServer("testkit.preloaded", servers.ENV | servers.CPU_ENV | numba)
 
 
 def _without_main(name, describe=multiprocessing.spawn.get_preparation_data):

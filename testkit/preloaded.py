@@ -12,6 +12,7 @@ from vllm.platforms.cpu import CpuPlatform
 from testkit import forking
 
 MODULES = [
+    "distributed.elastic_ep.elastic_execute",
     "entrypoints.cli.benchmark.main",
     "entrypoints.cli.collect_env",
     "entrypoints.cli.launch",
@@ -25,6 +26,7 @@ MODULES = [
     "model_executor.models.llama",
     "v1.attention.backends.cpu_attn",
     "v1.core.sched.scheduler",
+    "v1.engine.async_llm",
     "v1.engine.core",
     "v1.executor.multiproc_executor",
     "v1.worker.cpu_worker",

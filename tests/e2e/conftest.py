@@ -25,19 +25,9 @@ def gqa(tmp_path_factory):
         yield rig.plain(models.model("gqa"))
 
 
-@pytest.fixture(
-    scope="class",
-    params=[
-        ("gqa", "file"),
-        ("gqa", "memory"),
-        ("mla", "mooncake"),
-        pytest.param(("gqa", "mooncake"), marks=pytest.mark.soak),
-        pytest.param(("mla", "file"), marks=pytest.mark.soak),
-    ],
-    ids="-".join,
-)
+@pytest.fixture(scope="class")
 def plain_and_pool(request, tmp_path_factory, gqa):
-    """Each kind of attention and each of the main backends. The soak has the other pairs."""
+    """For a class that is parametrized with a kind of attention and a backend."""
     kind, backend = request.param
     with Rig(tmp_path_factory.mktemp(f"{kind}-{backend}")) as rig:
         plain = gqa if kind == "gqa" else rig.plain(models.model(kind))

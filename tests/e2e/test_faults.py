@@ -320,7 +320,7 @@ def test_an_engine_killed_during_saves_starts_again_and_hits_on_what_was_finishe
         engine = rig.engine(gqa, pool, "--max-num-batched-tokens=256")
         for tokens in earlier:
             assert engine.hit(tokens) >= engine.block
-        tokens, stored = prompt(3000), len(pool.files())
+        tokens, stored = prompt(2000), len(pool.files())
         with ThreadPoolExecutor(1) as thread:
             thread.submit(engine.complete, tokens)
             eventually(lambda stored=stored: len(pool.files()) >= stored + 4, "saves are landing")

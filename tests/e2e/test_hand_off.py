@@ -25,7 +25,7 @@ class ExampleProxy(Server):
 
     def __init__(self, prefill, decode, log):
         port = free_port()
-        argv = [sys.executable, str(PROXY), "--host=127.0.0.1", f"--port={port}"]
+        argv = [sys.executable, str(PROXY), "--host=127.0.0.1", f"--port={port}", "--workers=1"]
         for side, engine in (("prefiller", prefill), ("decoder", decode)):
             argv += [f"--{side}-hosts=127.0.0.1", f"--{side}-ports={engine.url.split(':')[-1]}"]
         env = {"TMPDIR": str(log.parent)}
@@ -52,6 +52,18 @@ def hint_from(prefill, tokens, **params):
     return prefill.post("/v1/completions", body)["kv_transfer_params"]
 
 
+@pytest.mark.parametrize(
+    "plain_and_pool",
+    [
+        ("gqa", "file"),
+        ("mla", "mooncake"),
+        pytest.param(("gqa", "memory"), marks=pytest.mark.soak),
+        pytest.param(("gqa", "mooncake"), marks=pytest.mark.soak),
+        pytest.param(("mla", "file"), marks=pytest.mark.soak),
+    ],
+    indirect=True,
+    ids="-".join,
+)
 class TestBehindARouter:
     @pytest.fixture(scope="class")
     @staticmethod

@@ -21,7 +21,7 @@ from vllm_kvpool.cli.engines.servers import ENV, connector
 
 TIMEOUT_S = 2
 TIMEOUTS = dict.fromkeys(("ASCEND_CONNECT_TIMEOUT", "ASCEND_TRANSFER_TIMEOUT"), f"{TIMEOUT_S}000")
-OBJECTS_PER_BLOCK = 4
+OBJECTS_PER_BLOCK = 2  # one for each KV head
 
 
 class TestWithOneSlot:
@@ -42,7 +42,9 @@ class TestWithOneSlot:
             engine.hit(tokens, 1)
         loaded = engine.counting("loaded_tokens")
         pool.set_speed(**{slow: TIMEOUT_S / 6 / OBJECTS_PER_BLOCK})
+        started = time.monotonic()
         together(*(partial(engine.ask, tokens, 1) for tokens in prompts))
+        assert time.monotonic() - started > TIMEOUT_S
         pool.set_speed()
         engine.settle()
         assert loaded() == len(prompts) * engine.block
@@ -94,7 +96,7 @@ def test_behind_a_slow_store_an_engine_learns_to_compute_its_hits(rig, gqa):
     engine.hit(prompt(2), 1)  # an engine's first prefill is a slow one
     assert engine.hit(tokens, 1) == 0
     skipped = engine.counting("skipped_loads")
-    pool.set_speed(get_s_per_key=2 / OBJECTS_PER_BLOCK)
+    pool.set_speed(get_s_per_key=1.5 / OBJECTS_PER_BLOCK)
     assert [engine.hit(tokens, 1) for _ in range(5)] == [engine.block] * 3 + [0, 0]
     assert skipped() == 2
 

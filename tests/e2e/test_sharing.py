@@ -21,6 +21,18 @@ from vllm_kvpool.cli.engines.servers import ENV, connector
 from vllm_kvpool.eviction.visits import Visit
 
 
+@pytest.mark.parametrize(
+    "plain_and_pool",
+    [
+        ("gqa", "file"),
+        ("gqa", "memory"),
+        ("mla", "mooncake"),
+        pytest.param(("gqa", "mooncake"), marks=pytest.mark.soak),
+        pytest.param(("mla", "file"), marks=pytest.mark.soak),
+    ],
+    indirect=True,
+    ids="-".join,
+)
 class TestTwoEngines:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -172,6 +184,7 @@ def test_the_pool_extends_a_hit_in_the_engines_own_prefix_cache(rig, gqa, backen
     assert second.count("loaded_tokens") == 3 * block
 
 
+@pytest.mark.soak
 def test_engines_share_through_a_yuanrong_worker(rig, gqa):
     worker = rig.enter_context(YuanrongWorker(rig.folder))
     pool = SimpleNamespace(options={"backend": "yuanrong"}, env=worker.env())
