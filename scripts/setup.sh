@@ -75,12 +75,12 @@ print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' <py
         pip install --requirement /dev/stdin
 }
 
-test_runner() {
-    pip install pytest==9.2.0 pytest-timeout==2.4.0
+e2e_tools() {
+    pip install pytest==9.2.0 pytest-timeout==2.4.0 gguf==0.19.0 # which vLLM 0.23 imports
 }
 
 test_tools() {
-    pip install build==1.6.1 gguf==0.19.0 greenlet==3.5.6 hypothesis==6.177.3 import-linter==2.18 \
+    pip install build==1.6.1 greenlet==3.5.6 hypothesis==6.177.3 import-linter==2.18 \
         kubernetes-validate==1.37.0 matplotlib==3.11.2 mypy==2.5.0 obstore==0.12.1 \
         openyuanrong-datasystem==0.8.1 redis==8.2.1 ruff==0.17.8
     pip install --no-deps memcache-hybrid==1.3.0 memfabric-hybrid==1.3.0
@@ -177,7 +177,7 @@ for_any_of() { [[ " $* " == *" $target "* ]]; }
 python_packages() {
     once cpu_engine
     requirements
-    if for_any_of e2e test soak; then once test_runner; fi
+    if for_any_of e2e test soak; then once e2e_tools; fi
     if for_any_of test soak; then once test_tools; fi
     if for_any_of bench; then once bench_tools; fi
 }
