@@ -1,10 +1,11 @@
 """What the tests on vllm-ascend's own worker assert: the hit, the output, and what ran."""
 
-from types import SimpleNamespace
+from dataclasses import replace
 
+import pytest
 import torch
 
-from testkit.answers import difference
+from testkit import models
 from testkit.ascend.engine import STEP_TOKENS
 from testkit.hosts.selected import NEWEST, STABLE
 
@@ -14,9 +15,14 @@ RUNNERS = {
     NEWEST: "vllm_ascend.worker.v2.model_runner.NPUModelRunner",
 }
 LENGTH = STEP_TOKENS + 44  # of a prompt with two whole blocks, and a part of a third
-# A hit that ends where one of the cold request's steps ended repeats its sums exactly. Any other
-# is cut into other steps, which round differently in 16 bits. Wrong KV moves a logprob far more.
-SAME_STEPS, OTHER_STEPS = 1e-3, 0.03
+
+# How far a logprob may be off. Wrong KV moves one by about 2.
+SAME_STEPS = 1e-3  # a hit that ends where a step of the cold request ended repeats its sums
+OTHER_STEPS = 0.03  # other steps, batches or ranks round differently in float16
+BFLOAT16 = 0.25  # against float32; the host rounds to that in a prefill of MLA, whatever the dtype
+# Rounding could break a tie the other way. A request with these fields has only one token to take,
+# and still reports the logprob that the model gave it.
+NO_TIES = {"allowed_token_ids": [models.FIRST_WORD]}
 
 
 def compute(engine, tokens, max_tokens=4, **fields):
@@ -37,33 +43,34 @@ def load(engine, tokens, num_tokens, max_tokens=4, via=None, **fields):
     return answer
 
 
-def assert_own_hit(engine, tokens, num_tokens=STEP_TOKENS, max_tokens=4):
-    """An engine computes a prompt, forgets it, and loads it. Returns the cold answer."""
-    cold = compute(engine, tokens, max_tokens)
+def assert_same(answer, expected, tolerance=SAME_STEPS):
+    assert answer.tokens == expected.tokens
+    assert answer.logprobs == pytest.approx(expected.logprobs, abs=tolerance)
+    assert len(answer.logprobs) == len(answer.tokens) > 0
+
+
+def assert_own_hit(engine, tokens, num_tokens=STEP_TOKENS, max_tokens=4, **fields):
+    """An engine computes a prompt, forgets it, and loads it. Returns the second answer."""
+    cold = compute(engine, tokens, max_tokens, **fields)
     engine.forget()
-    assert_same(load(engine, tokens, num_tokens, max_tokens), cold)
-    return cold
+    answer = load(engine, tokens, num_tokens, max_tokens, **fields)
+    assert_same(answer, cold)
+    return answer
 
 
-def assert_same(answer, cold, tolerance=SAME_STEPS):
-    assert difference(answer, cold, tolerance) is None
-
-
-def from_transformers(model, tokens, answer):
-    """At each step of `answer`, the token that transformers would take, and its logprob."""
+def assert_as_transformers(model, tokens, answer, tolerance=OTHER_STEPS):
+    """Each token of the answer has the logprob that transformers gives it, in float32."""
     import transformers
 
     torch.set_num_threads(1)  # the engines need the other cores
     network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.inference_mode():
-        logits = network(torch.tensor([[*tokens, *answer.tokens[:-1]]])).logits
-    logprobs, best = logits[0, len(tokens) - 1 :].log_softmax(-1).max(-1)
-    return SimpleNamespace(tokens=best.tolist(), logprobs=logprobs.tolist())
+        logits = network(torch.tensor([[*tokens, *answer.tokens[:-1]]])).logits[0]
+    logprobs = logits[len(tokens) - 1 :].log_softmax(-1)[range(len(answer.tokens)), answer.tokens]
+    assert_same(answer, replace(answer, logprobs=logprobs.tolist()), tolerance)
 
 
-def assert_the_host_ran(
-    engine, num_ranks=1, graph_mode="FULL_AND_PIECEWISE", async_scheduling=True
-):
+def assert_the_host_ran(engine, num_ranks=1, graphs="FULL_AND_PIECEWISE", is_async=True):
     """Call it after a request. The defaults are those of both releases."""
     ranks = engine.what_runs()
     assert len(ranks) == num_ranks
@@ -74,6 +81,6 @@ def assert_the_host_ran(
             f"replayed; async scheduling {'on' if rank['async_scheduling'] else 'off'}"
         )
         assert (rank["worker"], rank["runner"]) == (WORKER, RUNNERS[engine.release])
-        assert (rank["graph_mode"], rank["async_scheduling"]) == (graph_mode, async_scheduling)
+        assert (rank["graph_mode"], rank["async_scheduling"]) == (graphs, is_async)
         assert rank["captures"] > 0
         assert rank["replays"] > 0

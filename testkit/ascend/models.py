@@ -1,4 +1,4 @@
-"""Small seeded models that only vllm-ascend's worker can run here. testkit/models.py has the rest."""
+"""Small seeded models for vllm-ascend's worker alone. testkit/models.py has the rest."""
 
 import hashlib
 from pathlib import Path
@@ -27,7 +27,7 @@ def model(kind):
 
 
 def _save_gated_delta(folder):
-    """Qwen3.5, with one recurrent layer and one of attention. Serve it with --language-model-only."""
+    """Qwen3.5, with a recurrent layer and one of attention. It needs --language-model-only."""
     import transformers as hf
 
     text = models._SHAPE | {

@@ -30,7 +30,8 @@ class Probe:
             "runner": _name(self.model_runner),
             "graph_mode": config.compilation_config.cudagraph_mode.name,
             "async_scheduling": config.scheduler_config.async_scheduling,
-            **{name: graphs.counts[name] for name in ("captures", "replays", "updates")},
+            "captures": graphs.counts["captures"],
+            "replays": graphs.counts["replays"],
         }
 
     def describe_kv(self):

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from testkit.ascend.standins.absent import do_nothing, provide
 
-counts = collections.Counter()  # of this process's "captures", "replays" and "updates"
+counts = collections.Counter()  # of this process's "captures" and "replays"
 
 
 class _ThreadState(threading.local):
@@ -166,7 +166,6 @@ def graph_task_update_end(_stream):
     left, _thread.updating = _thread.updating, None
     if left:
         raise RuntimeError(f"an update left out {len(left)} tasks of its group")
-    counts["updates"] += 1
 
 
 def install():

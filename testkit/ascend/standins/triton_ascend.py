@@ -114,6 +114,10 @@ def install():
     # Tensors are on the host already, and some kernels reach them through stored addresses.
     interpreter.GridExecutor._init_args_hst = lambda _executor, args, kwargs: (args, kwargs)
     interpreter.GridExecutor._restore_args_dev = do_nothing
+    # It would compute each integer sum twice, for a check that only its debug mode makes.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False
+    )
     # On an NPU, the sizes of a block need not be powers of two.
     TritonSemantic.arange = _arange
     triton._utils.validate_block_shape = tl.core.validate_block_shape = math.prod
