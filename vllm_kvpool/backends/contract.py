@@ -40,7 +40,7 @@ class _Store:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.prefix = f"contract-{uuid.uuid4().hex}:"
+        self.prefix = f"kvpool-contract-{uuid.uuid4().hex}:"
         self.named: set[str] = set()
         self.arena = memoryview(mmap.mmap(-1, 32 << 20))
         self._free = self.arena

@@ -44,7 +44,19 @@ def test_the_pattern_matches_exactly_the_keys_that_have_expired():
         for digits in range(12):
             for step in (-1, 0, 1):
                 expires_ms = as_of_ms + step * draw.randint(1, 10**digits)
-                assert bool(pattern.search(expiring_key("a", expires_ms))) == (step <= 0)
+                assert bool(pattern.search(expiring_key("kvp1:a", expires_ms))) == (step <= 0)
+
+
+def test_a_sweep_leaves_the_objects_of_other_programs(mooncake):
+    master, backend = mooncake
+    ours = [expiring_key(stem, 10**12) for stem in ("kvp1:a", "kvpool-erased:a")]
+    theirs = [expiring_key(stem, 10**12) for stem in ("other:lease", "other:kvp1:a")]
+    put(backend, ours + theirs)
+
+    assert backend.remove_expired(now_ms()) == 2
+
+    assert set(master.keys()).intersection(ours + theirs) == set(theirs)
+    backend.remove(theirs)
 
 
 def test_an_object_hits_until_it_expires_and_then_leaves_no_key(mooncake, rank):

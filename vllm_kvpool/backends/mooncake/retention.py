@@ -11,6 +11,7 @@ from vllm_kvpool.backends.pins import PinTable
 
 NOTE_PREFIX = "kvpool-expiry:"  # before a stem, it names an object that holds its expiry
 IN_USE_KEY = "kvpool-expiry-in-use"  # without which no engine has the master search its keys
+OWN_KEYS = "^(kvp[0-9]+:|kvpool-)"  # other programs may keep objects under the same master
 MAX_OWN_NOTES = 1 << 18  # that a rank remembers, to remove them. The store evicts any others
 RENEW_EVERY_S = 2.0  # well within the master's default lease of 10 s
 
@@ -98,14 +99,14 @@ class ExpiryNotes:
 
 
 def expired_pattern(as_of_ms: int) -> str:
-    """Matches the keys whose expiry is at most `as_of_ms`."""
+    """Matches the pool's keys whose expiry is at most `as_of_ms`."""
     digits = f"{as_of_ms:0{NUM_DIGITS}d}"
     lower = [
         f"{digits[:at]}[0-{int(digit) - 1}][0-9]{{{NUM_DIGITS - at - 1}}}"
         for at, digit in enumerate(digits)
         if digit != "0"
     ]
-    return f"{MARK}({'|'.join([*lower, digits])})$"
+    return f"{OWN_KEYS}.*{MARK}({'|'.join([*lower, digits])})$"
 
 
 class LeasedPins:
