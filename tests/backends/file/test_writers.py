@@ -4,6 +4,7 @@ import fcntl
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -36,7 +37,10 @@ def write_together(pools, count):
 
 
 def test_a_busy_lock_is_waited_for_however_long(tmp_path, held, monkeypatch):
-    monkeypatch.setattr(lock, "_STUCK_AFTER_S", 0.4)
+    monkeypatch.setattr(lock, "_STUCK_AFTER_S", 40)
+    monotonic, started_at = time.monotonic, time.monotonic()
+    clock = SimpleNamespace(monotonic=lambda: 100 * (monotonic() - started_at))
+    monkeypatch.setattr(lock, "time", clock)  # so that the wait seems to take over a minute
     pool = open_pool(tmp_path)
     fcntl.flock(held, fcntl.LOCK_EX)
     with ThreadPoolExecutor(1) as threads:

@@ -16,7 +16,6 @@ from vllm_kvpool.backends.file.folder import GONE, Folder
 from vllm_kvpool.backends.file.usage import UsageFile
 
 _STUCK_AFTER_S = 4.0
-_LONGEST_WAIT_S = 30.0  # release 0.1.0 writes past a frozen holder, which looks like progress
 _LOOK_EVERY_S = 0.25
 _NFS_POLL_S = 0.02  # at most; each try is a round trip
 
@@ -44,7 +43,7 @@ def _acquire(folder: Folder, fd: int) -> bool:
     if _try_lock(fd):
         return True
     wait = _Poller(fd).wait if folder.is_nfs else _Waiter(fd).wait
-    started_at = changed_at = time.monotonic()
+    changed_at = time.monotonic()
     seen = None
     while True:
         is_mine = wait(_LOOK_EVERY_S)
@@ -54,7 +53,7 @@ def _acquire(folder: Folder, fd: int) -> bool:
         now = time.monotonic()
         if state != seen:
             seen, changed_at = state, now
-        if now - changed_at > _STUCK_AFTER_S or now - started_at > _LONGEST_WAIT_S:
+        if now - changed_at > _STUCK_AFTER_S:
             return not _replace(folder, state[1])
 
 
