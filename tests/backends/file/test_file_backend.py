@@ -114,8 +114,11 @@ def test_a_user_with_no_home_is_asked_for_a_folder(monkeypatch):
         FileBackend(Context())
 
 
-@pytest.mark.parametrize("mode", [0o770, 0o1777, 0o755])
-def test_a_shared_folder_passes_on_its_access_whatever_the_umask(tmp_path, mode):
+@pytest.mark.parametrize(
+    ("mode", "inside"),
+    [(0o770, 0o770), (0o777, 0o777), (0o775, 0o770), (0o1777, 0o700), (0o755, 0o700)],
+)
+def test_a_shared_folder_passes_on_its_access_whatever_the_umask(tmp_path, mode, inside):
     tmp_path.chmod(mode)
     umask = os.umask(0o077)
     try:
@@ -124,7 +127,7 @@ def test_a_shared_folder_passes_on_its_access_whatever_the_umask(tmp_path, mode)
         os.umask(umask)
 
     for path in tmp_path.rglob("*"):
-        expected = mode & 0o777 | stat.S_ISGID if path.is_dir() else mode & 0o666
+        expected = inside | stat.S_ISGID if path.is_dir() else inside & 0o666
         assert stat.S_IMODE(path.stat().st_mode) == expected
 
 

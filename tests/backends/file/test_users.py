@@ -12,6 +12,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 from testkit.stores.file_pools import (
     ABSENT,
     OK,
@@ -27,7 +29,7 @@ from testkit.stores.file_pools import (
     temporaries,
     value,
 )
-from vllm_kvpool.backends import Outcome, Record
+from vllm_kvpool.backends import ConfigError, Outcome, Record
 
 ROOT, ALICE, BOB, ENGINES = 0, 1001, 1002, 2000
 # Anyone but root needs a range of ids in /etc/subuid, which `useradd` gives.
@@ -147,6 +149,52 @@ def a_group_and_a_deletion(root):
 
 def test_a_group_keeps_its_access_whoever_restores_a_deleted_folder():
     tell(a_group_and_a_deletion)
+
+
+def readable_by(uid, root):
+    with user(uid):
+        found = subprocess.run(["find", root, "-type", "f", "-readable"], capture_output=True)
+    return found.stdout.split()
+
+
+def a_stranger_reads_nothing(root):
+    with user(ALICE):
+        fill(pool := open_pool(root), ["a"])
+        assert is_served(pool, "a")
+    assert readable_by(ALICE, root) and not readable_by(BOB, root)
+
+
+@pytest.mark.parametrize(("owner", "mode"), [(ALICE, 0o755), (ALICE, 0o750), (ROOT, 0o1777)])
+def test_a_folder_is_private_unless_it_was_opened_to_other_writers(owner, mode):
+    tell(a_stranger_reads_nothing, owner, ENGINES, mode)
+
+
+def an_open_pool_is_closed(root):
+    for uid in (ALICE, ROOT):
+        with user(ALICE):
+            fill(open_pool(root), ["a"])
+        subprocess.run(["chmod", "-R", "go+rX", root], check=True)  # as release 0.1.0 left it
+        assert readable_by(BOB, root)
+        with user(uid):
+            assert is_served(open_pool(root), "a")
+        assert not readable_by(BOB, root)
+
+
+def test_a_start_up_closes_a_pool_that_others_could_read():
+    tell(an_open_pool_is_closed, ALICE, ENGINES, 0o755)
+
+
+def a_planted_pool_is_refused(root):
+    with user(BOB):
+        fill(open_pool(root), ["planted"])
+    subprocess.run(["chmod", "-R", "go+rwX", root / "kvpool-v1"], check=True)
+    for uid in (ALICE, ROOT):
+        with user(uid), pytest.raises(ConfigError, match=f"belongs to user {BOB}.*folder of your"):
+            open_pool(root)
+
+
+def test_another_users_pool_in_a_folder_like_tmp_is_refused():
+    tell(a_planted_pool_is_refused, ROOT, ROOT, 0o1777)
 
 
 def closed_files(root):

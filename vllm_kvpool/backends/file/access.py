@@ -1,10 +1,16 @@
-"""Keeps what the pool creates open to all who may use its folder, whoever creates it."""
+"""Opens what the pool creates to all who may write to its folder, and to nobody else.
+
+A prompt can be recovered from its KV, so the right to read a folder is not enough: a plain `mkdir`
+gives that to every user.
+"""
 
 import os
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
+
+from vllm_kvpool.errors import ConfigError
 
 _PRIVATE = 0o700
 
@@ -19,6 +25,8 @@ class Access(NamedTuple):
     @classmethod
     def of(cls, root: str, top: str) -> "Access":
         status = os.stat(root)
+        if status.st_mode & stat.S_ISVTX:
+            _require_own(top)
         owner = -1
         if os.geteuid() == 0:  # only root can give files away, and its own would lock users out
             owner = status.st_uid
@@ -30,11 +38,20 @@ class Access(NamedTuple):
     @property
     def folder_mode(self) -> int:
         """Never sticky, since users evict each other's objects."""
-        return self.root_mode & 0o777 | _PRIVATE | stat.S_ISGID
+        return self._shared_rights | _PRIVATE | stat.S_ISGID
 
     @property
     def file_mode(self) -> int:
-        return 0o600 | self.root_mode & 0o066
+        return 0o600 | self._shared_rights & 0o066
+
+    @property
+    def _shared_rights(self) -> int:
+        """Of the group and of others. A sticky folder, such as /tmp, is for each user's own."""
+        if self.root_mode & stat.S_ISVTX:
+            return 0
+        of_group = stat.S_IRWXG if self.root_mode & stat.S_IWGRP else 0
+        of_others = stat.S_IRWXO if self.root_mode & stat.S_IWOTH else 0
+        return self.root_mode & (of_group | of_others)
 
     @property
     def for_files(self) -> tuple[int, int]:
@@ -59,13 +76,18 @@ class Access(NamedTuple):
             os.fchmod(fd, mode)
 
     def repair(self, top: str, names: Iterable[str]) -> None:
-        """Open up the top folder and `names` in it, where this user has left them closed.
+        """Open up the top folder and `names` in it, where this user has left them closed, and
+        close the top folder to all who have no right to it.
 
         Root follows no link here, since it may be giving away whatever it opens.
         """
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         top_fd = os.open(top, flags | os.O_DIRECTORY)
         try:
+            top_mode = stat.S_IMODE(os.fstat(top_fd).st_mode)
+            if excess := top_mode & 0o077 & ~self._shared_rights:
+                with suppress(OSError):  # only its owner and root can
+                    os.fchmod(top_fd, top_mode & ~excess)
             for name in (".", *set(names).intersection(os.listdir(top_fd))):
                 with suppress(OSError):
                     if self._mode_to_restore(os.lstat(name, dir_fd=top_fd)):
@@ -88,3 +110,13 @@ class Access(NamedTuple):
             return None
         is_unfinished = stat.S_IMODE(status.st_mode) == as_created != mode
         return mode if is_unfinished or self.owner >= 0 else None
+
+
+def _require_own(top: str) -> None:
+    """Anyone may have made it, and so may read what is saved there and choose what is loaded."""
+    with suppress(FileNotFoundError):
+        if (owner := os.lstat(top).st_uid) != os.geteuid():
+            raise ConfigError(
+                f"{top} belongs to user {owner}, in a sticky folder. Set fs_storage_path to a "
+                "folder of your own, or share one by a group, as docs/file-backend.md shows."
+            )

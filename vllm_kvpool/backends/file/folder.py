@@ -52,7 +52,7 @@ class Stored(NamedTuple):
 class Folder:
     """The paths in one pool's folder, and the calls that create, find and list its files.
 
-    Whatever it creates is open to the same users as the root, whatever the umask.
+    Whatever it creates is open to the users who may write to the root, whatever the umask.
     """
 
     def __init__(self, root: str) -> None:
@@ -90,6 +90,7 @@ class Folder:
         self.inspect()
         for folder in (self.top, *folders):
             self._access.make_folder(folder, self._access.folder_mode)
+        self.inspect()  # again, since another user may have made the top folder meanwhile
 
     def repair_access(self) -> None:
         files = (self.usage_file, self.victims_file, self.pins_file)
