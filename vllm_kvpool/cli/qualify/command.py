@@ -94,7 +94,7 @@ def _doctor(pool: Pool, devices: str) -> Iterator[Row]:
     if "error" in result:
         raise (ConfigError if done.returncode == 2 else OSError)(result["error"])
     for found in result["checks"]:
-        status = "note" if found["status"] == "warn" else found["status"]
+        status: report.Status = "note" if found["status"] == "warn" else found["status"]
         yield Row("doctor", status, f"{found['check']}: {found['detail']}", found["fix"])
 
 
