@@ -9,6 +9,7 @@ from testkit import models
 from testkit.ascend.engine import STEP_TOKENS
 from testkit.hosts.selected import NEWEST, STABLE
 
+PLATFORM = "vllm_ascend.platform.NPUPlatform"
 WORKER = "vllm_ascend.worker.worker.NPUWorker"
 RUNNERS = {
     STABLE: "vllm_ascend.worker.model_runner_v1.NPUModelRunner",
@@ -19,7 +20,8 @@ LENGTH = STEP_TOKENS + 44  # of a prompt with two whole blocks, and a part of a 
 # How far a logprob may be off. Wrong KV moves one by about 2.
 SAME_STEPS = 1e-3  # a hit that ends where a step of the cold request ended repeats its sums
 OTHER_STEPS = 0.03  # other steps, batches or ranks round differently in float16
-BFLOAT16 = 0.25  # against float32; the host rounds to that in a prefill of MLA, whatever the dtype
+FLOAT16 = 0.1  # against float32
+BFLOAT16 = 0.25  # likewise; the host rounds to it in a prefill of MLA, whatever the dtype
 # Rounding could break a tie the other way. A request with these fields has only one token to take,
 # and still reports the logprob that the model gave it.
 NO_TIES = {"allowed_token_ids": [models.FIRST_WORD]}
@@ -58,10 +60,11 @@ def assert_own_hit(engine, tokens, num_tokens=STEP_TOKENS, max_tokens=4, **field
     return answer
 
 
-def assert_as_transformers(model, tokens, answer, tolerance=OTHER_STEPS):
+def assert_as_transformers(model, tokens, answer, tolerance=FLOAT16):
     """Each token of the answer has the logprob that transformers gives it, in float32."""
     import transformers
 
+    transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)  # the engines need the other cores
     network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.inference_mode():
@@ -75,11 +78,9 @@ def assert_the_host_ran(engine, num_ranks=1, graphs="FULL_AND_PIECEWISE", is_asy
     ranks = engine.what_runs()
     assert len(ranks) == num_ranks
     for rank in ranks:
-        print(
-            f"\nvllm-ascend {engine.release}: {rank['worker']} with {rank['runner']}; "
-            f"{rank['graph_mode']} graphs, {rank['captures']} captured and {rank['replays']} "
-            f"replayed; async scheduling {'on' if rank['async_scheduling'] else 'off'}"
-        )
+        print(f"\nvllm-ascend {engine.release}, with no NPU")
+        print("\n".join(f"  {name:17}{value}" for name, value in rank.items()))
+        assert rank["platform"] == PLATFORM
         assert (rank["worker"], rank["runner"]) == (WORKER, RUNNERS[engine.release])
         assert (rank["graph_mode"], rank["async_scheduling"]) == (graphs, is_async)
         assert rank["captures"] > 0

@@ -1,8 +1,10 @@
 """`vllm serve` on a release of vllm-ascend, with no NPU.
 
-with AscendRig(folder, "0.35.0rc1") as rig:
-    engine = rig.engine(models.model("gqa"), rig.pool())
-    print(engine.complete(prompt(300)), engine.what_runs())
+For example:
+
+    with AscendRig(folder, "0.35.0rc1") as rig:
+        engine = rig.engine(models.model("gqa"), rig.pool())
+        print(engine.complete(prompt(300)), engine.what_runs())
 """
 
 import functools
@@ -41,6 +43,8 @@ def fork_server(release):
 
 
 class AscendEngine(PoolEngine):
+    """It has no `plain` engine to compare with. checks.py compares its answers instead."""
+
     def __init__(self, release, model, *flags, log, kv=None, env=None):
         self.release = release
         env = servers.ENV | environment(release) | {"VLLM_SERVER_DEV_MODE": "1"} | (env or {})
@@ -66,6 +70,8 @@ class AscendEngine(PoolEngine):
 
 
 class AscendRig(Rig):
+    """Starts pools, and engines of one release, in one folder, and stops them at its end."""
+
     def __init__(self, folder, release):
         super().__init__(folder)
         self.release = release

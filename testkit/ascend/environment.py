@@ -10,14 +10,10 @@ from pathlib import Path
 
 from testkit.engines import CHECKOUT
 from testkit.hosts import releases
+from testkit.npu import mock_npu
 
 # What vllm-ascend imports and the CPU engine lacks. They stay out of the other tests' sight.
-PACKAGES = [
-    "concurrent-log-handler==0.9.31",
-    "pandas==3.1.2",
-    "portalocker==4.5.0",
-    "scipy==1.17.1",
-]
+PACKAGES = ["scipy==1.17.1"]
 # `import torch` calls this, as it does the real torch_npu's.
 _ENTRY_POINT = "[torch.backends]\ntorch_npu = testkit.ascend.standins.install:install\n"
 
@@ -25,12 +21,13 @@ _ENTRY_POINT = "[torch.backends]\ntorch_npu = testkit.ascend.standins.install:in
 @functools.cache
 def environment(release):
     """Variables under which a plain `vllm serve` runs on `release`. Installs what is missing."""
-    host, driver = releases.install(release), _driver_folder(release)
-    _pass_for("torchvision", host, driver)
-    (_pass_for("torch-npu", host, driver) / "entry_points.txt").write_text(_ENTRY_POINT)
+    host, own = releases.install(release), _own_folder(release)
+    _pass_for("torchvision", host, own)
+    (_pass_for("torch-npu", host, own) / "entry_points.txt").write_text(_ENTRY_POINT)
     return {
-        "PYTHONPATH": ":".join(map(str, [host, _packages(), driver, CHECKOUT])),
-        "LD_LIBRARY_PATH": str(driver),
+        "PYTHONPATH": ":".join(map(str, [host, _packages(), own, CHECKOUT])),
+        "LD_LIBRARY_PATH": str(own),
+        "HOME": str(own),  # where the host leaves logs and settings
         "TRITON_INTERPRET": "1",
         "VLLM_DISABLE_COMPILE_CACHE": "1",  # its keys know nothing of the references
     }
@@ -58,11 +55,8 @@ def _scratch():
     return tempfile.TemporaryDirectory(prefix="kvpool-ascend-")
 
 
-def _driver_folder(release):
+def _own_folder(release):
     """A new folder, in which the mock driver has the name of CANN's."""
-    # Late, since a forked engine may import this module, and then the pool's extensions anew.
-    from testkit.npu import mock_npu
-
     folder = Path(_scratch().name, release)
     folder.mkdir()
     (folder / "libacl_rt.so").symlink_to(mock_npu.library(old_cann=False))

@@ -5,14 +5,15 @@ from ctypes import c_long
 
 import torch
 from torch.utils._pytree import tree_leaves
+from vllm.platforms import current_platform
 
 from testkit.ascend.standins import graphs, runtime
 
 INTERNAL_ERROR = 507000
 
 
-def _name(instance):
-    return f"{type(instance).__module__}.{type(instance).__name__}"
+def _name(cls):
+    return f"{cls.__module__}.{cls.__name__}"
 
 
 def _caches(worker):
@@ -26,8 +27,10 @@ class Probe:
     def what_runs(self):
         config = self.vllm_config
         return {
-            "worker": _name(self),
-            "runner": _name(self.model_runner),
+            "platform": _name(type(current_platform)),
+            "scheduler": _name(config.scheduler_config.get_scheduler_cls()),
+            "worker": _name(type(self)),
+            "runner": _name(type(self.model_runner)),
             "graph_mode": config.compilation_config.cudagraph_mode.name,
             "async_scheduling": config.scheduler_config.async_scheduling,
             "captures": graphs.counts["captures"],

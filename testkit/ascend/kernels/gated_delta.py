@@ -173,7 +173,7 @@ def layer_norm_fwd_npu(
     )
     require(is_plain and is_rms_norm and norm_before_gate, "other options")
     normed, scale = npu_rms_norm(x, weight, eps)
-    gated = normed * functional.silu(z)
+    gated = normed * functional.silu(z).reshape_as(x)
     return gated if out is None else out.copy_(gated), None, scale
 
 

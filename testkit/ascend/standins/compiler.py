@@ -2,6 +2,7 @@
 
 Dynamo's tracing and vLLM's cutting of the graph into pieces are real. The host then asks this
 backend to run each piece operator by operator, and that is all that the stand-in does.
+With piecewise graphs, vllm-ascend 0.23 uses a backend of its own, which needs none.
 """
 
 import types

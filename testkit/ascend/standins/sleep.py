@@ -4,7 +4,6 @@ On an NPU, sleep gives up the memory behind the weights and the KV cache and kee
 Here it fills that memory with 0xFF, which is NaN in any float, and waking fills it with zeros.
 """
 
-import contextlib
 import ctypes
 import types
 import weakref
@@ -18,24 +17,26 @@ from testkit.ascend.standins.absent import EXTENSION, provide
 
 # The runner also makes small buffers for the CPU, which look the same here and must survive.
 MIN_POOLED_BYTES = 128 << 10
-_allocator = types.SimpleNamespace(on_malloc=None)
+_callbacks = types.SimpleNamespace()  # the host's, by which it keeps its list of allocations
 
 
 class MemPool(TorchDispatchMode):
-    """While it is entered, it notes the storage that each operator creates."""
+    """While it is entered, it tells the host of the storage that each operator creates."""
 
     def __init__(self, _allocator):
         super().__init__()
-        self.created = weakref.WeakSet()
-        self.kept = []
 
     def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
         results = operator(*args, **(kwargs or {}))
-        self.created |= _storages(results) - _storages((args, kwargs))
+        for storage in _storages(results) - _storages((args, kwargs)):
+            size, address = storage.nbytes(), storage.data_ptr()
+            if size >= MIN_POOLED_BYTES:
+                _callbacks.on_malloc((runtime.current_device(), size, address, 0))
+                weakref.finalize(storage, _callbacks.on_free, address).atexit = False
         return results
 
     def snapshot(self):
-        """The host looks here for allocations that are no longer in use, and none is reported."""
+        """The host looks here for memory that is pooled but unused, and there is none."""
         return []
 
 
@@ -44,17 +45,8 @@ def _storages(tree):
     return {tensor.untyped_storage() for tensor in tensors if tensor.is_cpu}
 
 
-@contextlib.contextmanager
-def use_mem_pool(pool):
-    with pool:
-        yield
-    pool.kept = [storage for storage in pool.created if storage.nbytes() >= MIN_POOLED_BYTES]
-    for storage in pool.kept:
-        _allocator.on_malloc((runtime.current_device(), storage.nbytes(), storage.data_ptr(), 0))
-
-
-def _init_module(on_malloc, _on_free):
-    _allocator.on_malloc = on_malloc
+def _init_module(on_malloc, on_free):
+    _callbacks.on_malloc, _callbacks.on_free = on_malloc, on_free
 
 
 def _filling_with(byte):
@@ -65,8 +57,8 @@ def install():
     provide(
         "torch_npu.npu.memory",
         MemPool=MemPool,
-        use_mem_pool=use_mem_pool,
-        NPUPluggableAllocator=lambda *_names: types.SimpleNamespace(_allocator=_allocator),
+        use_mem_pool=lambda pool: pool,
+        NPUPluggableAllocator=lambda *_names: types.SimpleNamespace(_allocator=None),
     )
     provide(
         "acl.rt", memcpy=lambda to, _room, source, size, _kind: ctypes.memmove(to, source, size)

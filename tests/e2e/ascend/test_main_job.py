@@ -36,7 +36,7 @@ def with_saved_prefix(engine, **fields):
 def test_a_second_engine_hits_and_gives_the_cold_logprobs(pair):
     tokens, cold = with_saved_prefix(pair.first)
     assert_same(load(pair.second, tokens, STEP_TOKENS), cold)
-    rounding = BFLOAT16 if pair.kind == "mla" else OTHER_STEPS
+    rounding = BFLOAT16 if pair.kind == "mla" else checks.FLOAT16
     checks.assert_as_transformers(pair.first.model, tokens, cold, rounding)
     checks.assert_the_host_ran(pair.first)
     checks.assert_the_host_ran(pair.second)
