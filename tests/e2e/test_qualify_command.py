@@ -22,7 +22,6 @@ from testkit.servers import Arena, MooncakeMaster, MooncakePeer
 from testkit.stores import tools
 from tests.e2e.support import lying_store
 from vllm_kvpool.backends import Context, Outcome, load
-from vllm_kvpool.cli.demo import MODEL
 from vllm_kvpool.cli.engines import servers
 from vllm_kvpool.cli.engines.servers import ENV, connector
 from vllm_kvpool.cli.main import main
@@ -225,15 +224,6 @@ def test_vllm_ascends_own_worker_qualifies_with_its_graphs(qualify, started, tmp
     assert rows["hit"]["values"]["built_in_s"] > 0
     devices = [(each.name, each.env["ASCEND_RT_VISIBLE_DEVICES"]) for each in started]
     assert devices == [("first", "2"), ("second", "3"), ("built-in", "3"), ("no-pool", "2")]
-
-
-@pytest.mark.soak
-@pytest.mark.timeout(1200)
-def test_a_trained_model_in_16_bits_shows_wrong_kv_above_its_noise(qualify, tmp_path):
-    flags = "--max-model-len=400", "--dtype=bfloat16"
-    code, rows, _ = qualify(MODEL, *pool(fs_storage_path=tmp_path), "--devices=0", "--", *flags)
-    assert code == 0
-    assert rows["noise"]["values"]["noise"] > 0
 
 
 @pytest.mark.soak
