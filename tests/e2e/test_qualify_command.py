@@ -133,6 +133,15 @@ def test_a_store_that_returns_other_bytes_fails(qualify, started, logs, tmp_path
     assert devices == [([], "5")] * 3
 
 
+@pytest.fixture
+def ctrl_c_works():
+    """A shell starts a background job with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("ctrl_c_works")
 def test_ctrl_c_leaves_no_engine_no_object_and_no_new_arena(started, logs, tmp_path, monkeypatch):
     fill(folder := tmp_path / "pool", 3)
     others, settle, stop = stored(folder), Engine.settle, Engine.stop
