@@ -37,6 +37,7 @@ SMALL = ["--max-model-len=600", "--kv-cache-memory-bytes=134217728"]
 def started(monkeypatch):
     """The engines that the command has started, each with those that were running then."""
     launches = []
+    engines._fork_server()  # now, or it would pass this test's variables to all later engines
 
     def launch(engine, argv, env):
         beside = [each.name for each in launches if each.process.poll() is None]
@@ -218,6 +219,7 @@ def test_an_engine_that_lends_memory_and_has_all_devices_loads_its_own_saves(qua
 @pytest.mark.soak
 @pytest.mark.timeout(2400)
 def test_vllm_ascends_own_worker_qualifies_with_its_graphs(qualify, started, tmp_path, monkeypatch):
+    ascend.fork_server(NEWEST)  # before the variables below, as in `started`
     monkeypatch.setattr(servers, "on_cpu", lambda: False)
     with MooncakeMaster(tmp_path) as master, MooncakePeer(master):
         os.environ.update(environment(NEWEST) | master.env(protocol="ascend"))
