@@ -60,7 +60,7 @@ PIECES := check-engines check-stores check-sim-$(NEWEST) check-units check-sim-$
 	check-families check-workers-$(NEWEST) lint check-workers-$(STABLE)
 STORE_TESTS := tests/backends tests/npu tests/commands
 DEMO_TESTS := tests/e2e/test_demo_command.py
-GIVE_WAY := nice -n 5
+GIVE_WAY := nice -n 10
 # What the soak adds to the command line of a piece that runs on a host.
 SOAK =
 

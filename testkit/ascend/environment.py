@@ -29,6 +29,8 @@ def environment(release):
         "LD_LIBRARY_PATH": str(own),
         "HOME": str(own),  # where the host leaves logs and settings
         "TRITON_INTERPRET": "1",
+        # vllm-ascend 0.23 has such an operator. torch only warns of it, unless CI is set.
+        "TORCHINDUCTOR_ERROR_ON_CUSTOM_OP_ALIASING": "0",
         "VLLM_DISABLE_COMPILE_CACHE": "1",  # its keys know nothing of the references
     }
 
