@@ -81,10 +81,14 @@ class LookupServer:
         )
         self._receiving = threading.Lock()  # guards `_queries`
         self._sending = threading.Lock()  # guards `_answers`
+        self._is_closed = False
         for _ in range(LOOKUP_THREADS):
             threading.Thread(target=self._serve, name="kvpool-lookup", daemon=True).start()
 
     def close(self) -> None:
+        if self._is_closed:  # two threads in `term` at once abort the process
+            return
+        self._is_closed = True
         # `term` interrupts the waiting thread, and then waits for it to close the sockets.
         threading.Thread(target=self._queries.context.term, daemon=True).start()
 

@@ -1,5 +1,6 @@
 """The real sockets, and a real folder behind them."""
 
+import threading
 import time
 
 import msgspec
@@ -138,3 +139,15 @@ def test_the_scheduler_side_reads_past_any_message(noise):
             assert client._answers.poll(30_000)
             answers += client.receive()
     client.close()
+
+
+def test_a_server_that_is_closed_twice_ends_its_context_once(monkeypatch):
+    """Two threads in `term` at once abort the process."""
+    server = LookupServer("ipc://@kvpool-test-closed-twice", lambda query: None)
+    started = []
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", lambda thread: started.append(thread))
+        server.close()
+        server.close()
+    (ending,) = started
+    ending.run()
