@@ -2,6 +2,7 @@
 
 import threading
 import time
+from unittest import mock
 
 import msgspec
 import pytest
@@ -141,13 +142,12 @@ def test_the_scheduler_side_reads_past_any_message(noise):
     client.close()
 
 
-def test_a_server_that_is_closed_twice_ends_its_context_once(monkeypatch):
+def test_a_server_that_is_closed_twice_ends_its_context_once():
     """Two threads in `term` at once abort the process."""
     server = LookupServer("ipc://@kvpool-test-closed-twice", lambda query: None)
-    started = []
-    with monkeypatch.context() as patch:
-        patch.setattr(threading.Thread, "start", lambda thread: started.append(thread))
+    with mock.patch.object(threading.Thread, "start", autospec=True) as start:
         server.close()
         server.close()
-    (ending,) = started
+    assert start.call_count == 1
+    (ending,) = start.call_args.args
     ending.run()
