@@ -51,7 +51,9 @@ def _may_have_old_driver(vllm_config: Any) -> bool:
     if not versions.on_npu(vllm_config):
         return False
     version = driver.driver_version()
-    # A candidate of that release comes before it.
-    is_old = not version or is_before(version, FIRST_GOOD_DRIVER)
-    is_old = is_old or str(version).lower().startswith(f"{FIRST_GOOD_DRIVER}.rc")
-    return is_old and versions.chip(vllm_config) != "A5"
+    return (version is None or _is_old(version)) and versions.chip(vllm_config) != "A5"
+
+
+def _is_old(driver_version: str) -> bool:
+    is_candidate = driver_version.lower().startswith(f"{FIRST_GOOD_DRIVER}.rc")
+    return is_candidate or is_before(driver_version, FIRST_GOOD_DRIVER)

@@ -13,7 +13,7 @@ _MOONCAKES = [f"mooncake-transfer-engine{end}" for end in ("", "-npu", "-non-cud
 _OTHER_STORES = ("openyuanrong-datasystem", "memcache-hybrid", "obstore")
 
 
-def _version(distribution: str) -> str | None:
+def package_version(distribution: str) -> str | None:
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
@@ -21,12 +21,12 @@ def _version(distribution: str) -> str | None:
 
 
 def ascend_version() -> str | None:
-    return _version("vllm-ascend")
+    return package_version("vllm-ascend")
 
 
 def check_versions() -> Findings:
     names = ("vllm-kvpool", "vllm", "vllm-ascend", *_MOONCAKES, *_OTHER_STORES)
-    found = {name: version for name in names if (version := _version(name))}
+    found = {name: version for name in names if (version := package_version(name))}
     yield Finding("versions", "ok", ", ".join(map(" ".join, found.items())))
     if "vllm" not in found:
         fix = "Run kvpool in the environment that runs the engines."

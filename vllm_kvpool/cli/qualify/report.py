@@ -7,12 +7,12 @@ import re
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from vllm_kvpool.cli._output import table
 from vllm_kvpool.cli._store import printable
+from vllm_kvpool.cli.doctor.install import package_version
 from vllm_kvpool.memory import driver
 
 Status = Literal["ok", "note", "fail"]  # only "fail" changes the exit code
@@ -31,7 +31,7 @@ class Row(NamedTuple):
 
 def machine() -> dict[str, str | None]:
     """None for what this one does not have. `kvpool doctor` adds the versions of the stores."""
-    installed = {name: _version(name) for name in _PACKAGES}
+    installed = {name: package_version(name) for name in _PACKAGES}
     return {
         "chip": _chip(),
         "driver": driver.driver_version(),
@@ -40,12 +40,6 @@ def machine() -> dict[str, str | None]:
         "python": platform.python_version(),
         **installed,
     }
-
-
-def _version(package: str) -> str | None:
-    with suppress(metadata.PackageNotFoundError):
-        return metadata.version(package)
-    return None
 
 
 def _chip() -> str | None:
