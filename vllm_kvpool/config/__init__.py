@@ -51,6 +51,9 @@ _Versions = Annotated[
     dict[Literal["vllm", "vllm_ascend"], Annotated[str, Meta(pattern=r"\A\d+\.\d[\w.+-]*\Z")]],
     Meta(description='versions, such as {"vllm": "0.23.0", "vllm_ascend": "0.23.0"}'),
 ]
+_Release = Annotated[
+    Literal["0.1.0"], Meta(description='"0.1.0", the release that filled the pool')
+]
 _OnLoadFailure = Annotated[
     Literal["recompute", "fail"], Meta(description='"recompute" (the default) or "fail"')
 ]
@@ -74,6 +77,7 @@ class _Options(msgspec.Struct, frozen=True):
     zero_copy: _Flag | None
     staging_size: Any  # `_staging_bytes` checks it
     same_kv_as: _Versions | None
+    migrate_from: _Release | None
     trace_path: Any  # `_trace_path` checks it
     on_reset: _OnReset | None
     on_load_failure: _OnLoadFailure | None
@@ -136,6 +140,7 @@ class Settings:
     has_store: bool  # False for UCM's pipeline `Empty`
     warnings: tuple[str, ...]  # about settings that may not do what the user expects
     ttl_s: float | None = None  # the default and the limit of each request's time to live
+    migrate_from: str | None = None  # the release whose objects the operator vouches for
     # The options do not show these three. `support.check` sets them from the engine's config.
     can_recompute: bool = True
     prefill_writes_right_kv: bool = True
@@ -270,6 +275,7 @@ def parse(
         connect_timeout_s=connect_timeout_s,
         transfer_timeout_s=translation.transfer_timeout_s or transfer_timeout_s,
         ttl_s=options.ttl_s,
+        migrate_from=options.migrate_from,
         sparse_decode=sparse_decode,
         has_store=translation.has_store,
         warnings=tuple(translation.warnings),
