@@ -6,6 +6,7 @@ is imported, and `--json` is added for it.
 
 import argparse
 import importlib
+import importlib.metadata
 import io
 import json
 import os
@@ -62,6 +63,8 @@ def _keep_stdout_for_python() -> None:
 
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvpool", description="Look after a vLLM KV cache pool.")
+    version = importlib.metadata.version("vllm-kvpool")
+    parser.add_argument("--version", action="version", version=f"kvpool {version}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
