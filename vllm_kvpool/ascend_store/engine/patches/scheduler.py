@@ -71,7 +71,7 @@ def gate_first_allocations(scheduler: Any, gate: Gate) -> None:
         is_load = given["delay_cache_blocks"]
         if is_load:
             # A load computes nothing. One scheduler passes the loaded tokens as new ones, and
-            # others pass on the token that patches_hosts.py made up.
+            # others pass on the token that hosts.py made up.
             external = given["num_external_computed_tokens"] or given["num_new_tokens"]
             given.update(num_external_computed_tokens=external, num_new_tokens=0)
         num_tokens = (
