@@ -6,6 +6,7 @@ A change to any part makes every stored pool miss.
 import json
 import logging
 import re
+from concurrent.futures import Future
 from typing import Any
 
 from vllm_kvpool.ascend_store.engine import releases, versions
@@ -32,6 +33,25 @@ def fingerprint_parts(vllm_config: Any, settings: Settings, rank: int = 0) -> di
     if rank:
         return own
     return _config_parts(vllm_config, settings) | {name: own[name] for name in own if own[name]}
+
+
+def begin(vllm_config: Any) -> None:
+    """Call on each worker before the weights load. A second call does nothing."""
+
+
+def weight_parts(vllm_config: Any) -> Future[dict[str, str | None]]:
+    """The parts `weights` and, with a drafter, `draft`. Call after the weights have loaded.
+
+    None stands for weights of which the files cannot say what this rank has loaded.
+    """
+    model = vllm_config.model_config
+    parts = {"weights": weights.of_files(model, vllm_config)}
+    if draft := draft_model(vllm_config):
+        is_same = draft.model == model.model
+        parts["draft"] = parts["weights"] if is_same else weights.of_files(draft, vllm_config)
+    future: Future[dict[str, str | None]] = Future()
+    future.set_result(parts)
+    return future
 
 
 def older_parts(vllm_config: Any, settings: Settings) -> dict[str, str]:
