@@ -1,6 +1,7 @@
 """What the pool asks of a store: bytes under keys, and nothing of vLLM or tensors."""
 
 import ctypes
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 MAX_BONUS_NS = 1800 * 10**9  # how far a `used_ns` may lie from the last use, either way
 MAX_PINNED_SHARE = 0.25  # of a store's capacity
+MARK_LIFE_MS = 3650 * 24 * 3_600_000  # of what `put_marks` stores
 
 
 class Outcome(Enum):
@@ -185,9 +187,48 @@ class Backend(ABC):
         """Remove the objects whose keys start with `prefix`, and count them, where it can."""
         raise NotImplementedError
 
+    def clear_matching(self, pattern: str) -> int:
+        """As `clear`, for the keys whose start matches a regular expression. Only for a store that
+        does this better than `entries` and `remove`, which `kvpool clear` then does not use."""
+        raise NotImplementedError
+
     def usage(self) -> Usage:
         """Where the store can tell."""
         raise NotImplementedError
+
+    # Erasure. The bytes of an object that is removed, cleared or swept must be gone.
+
+    def wipe_leftovers(self) -> None:
+        """Remove or zero the KV that lies under no key, such as a dead writer's, or raise.
+
+        Each rank calls it every 15 s, so it should cost little when there is none. `kvpool clear`
+        calls it after its removals, and takes a return to mean that none is left.
+        """
+
+    def what_stays(self) -> str:
+        """What stays of removed objects and how an operator gets rid of it, in whole sentences.
+
+        Empty if nothing does. Holds once connected, and must answer at once. If something stays,
+        the store gets no expiring object, and `kvpool clear --salt` and `--expired` fail with this.
+        """
+        return ""
+
+    @property
+    def takes_expiring(self) -> bool:
+        """Whether a new object's time to live would be kept."""
+        return self.keeps_expiry and not self.what_stays()
+
+    def put_marks(self, keys: Sequence[str], value: memoryview) -> list[Outcome]:
+        """As `put`, for the few tiny objects by which `kvpool clear --salt` tells the engines.
+
+        No traffic may evict them, and they must outlast the command. Only `exists` and `expiries`
+        ask for them, so `value`, one byte of registered memory, need not be kept.
+        """
+        now_ns = time.time_ns()
+        outcomes = self.put(keys, [value] * len(keys), [now_ns + MAX_BONUS_NS] * len(keys))
+        if self.keeps_pins and set(outcomes) == {Outcome.OK}:
+            return self.pin(keys, [len(value)] * len(keys), now_ns // 1_000_000 + MARK_LIFE_MS)
+        return outcomes
 
     # Time to live. An expiring object has its expiry in its key: `expiring_key(stem, expires_ms)`,
     # which `split_expiry` undoes. Every other method takes that key as any other, so an object
