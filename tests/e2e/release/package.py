@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-FIRST = "30af946"
+FIRST, LAST = "30af946", "ec0b6bb"  # both have the version 0.1.0
 _CHECKOUT = Path(__file__).parents[3]
 
 

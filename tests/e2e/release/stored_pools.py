@@ -52,7 +52,7 @@ def unpack(release, name, folder):
     return FilePool(folder / name)
 
 
-def start(rig, name, pool, env=()):
+def start(rig, name, pool, env=(), **options):
     kind, block, flags = ENGINES[name]
     model = fixed_models.narrow(kind, rig.path("model"))
     if name == TRAINING:
@@ -64,7 +64,7 @@ def start(rig, name, pool, env=()):
         model,
         *(f"--block-size={block}", "--kv-cache-memory-bytes=33554432", *flags),
         log=rig.path("engine.log"),
-        kv=connector(**pool.options, discard_partial_chunks=False),
+        kv=connector(**pool.options, discard_partial_chunks=False, **options),
         # With AVX512-BF16, vLLM sets a dtype that is in the fingerprint.
         env={"VLLM_SERVER_DEV_MODE": "1", "HIDE_AVX512_BF16": "1", **dict(env)},
     )
