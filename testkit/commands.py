@@ -49,4 +49,4 @@ def fill(folder, count, model="qwen", namespace="", **options):
 
 
 def stored(folder):
-    return sorted(Path(folder).glob("kvpool-v1/*/kvp1:*.safetensors"))
+    return sorted(Path(folder).glob("kvpool-v1/*/kvp?:*.safetensors"))

@@ -116,7 +116,7 @@ class FilePool:
         self.env = {}
 
     def files(self):
-        return list(self.folder.rglob("kvp1:*.safetensors"))
+        return list(self.folder.rglob("kvp?:*.safetensors"))
 
     def keys(self):
         return [file.stem for file in self.files()]
@@ -129,7 +129,7 @@ class MooncakePool:
         self.env = master.env(**settings)
 
     def keys(self):
-        return [key for key in self.master.keys() if key.startswith("kvp1:")]  # noqa: SIM118
+        return [key for key in self.master.keys() if key.startswith(("kvp2:", "kvp1:"))]  # noqa: SIM118
 
 
 class Rig(ExitStack):

@@ -72,5 +72,5 @@ def device_pool():
     """Gives a function that returns the bytes of each object of KV, by key."""
     with mock.patch.object(DeviceStore, "objects", {}) as objects:
         yield lambda: {
-            key: b"".join(parts) for key, parts in list(objects.items()) if key.startswith("kvp1:")
+            key: b"".join(parts) for key, parts in list(objects.items()) if key.startswith("kvp2:")
         }

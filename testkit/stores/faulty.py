@@ -16,7 +16,7 @@ from vllm_kvpool.transfer import open_transfers
 from vllm_kvpool.transfer.guarded import GuardedStore
 from vllm_kvpool.transfer.jobs import GroupBlocks, LoadJob
 
-PREFIX = "kvp1:00000000:test:"
+PREFIX = "kvp2:00000000:test:"
 BLOCK, BLOCKS = 16, 64
 
 

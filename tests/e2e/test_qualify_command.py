@@ -230,7 +230,7 @@ def test_vllm_ascends_own_worker_qualifies_with_its_graphs(qualify, started, tmp
         flags = [flag.replace('-config={"', '-config={"weight_nz_mode": 0, "') for flag in flags]
         code, rows, _ = qualify(model("gqa"), *pool(), "--devices=2,3", "--", *flags)
         assert code == 0
-        assert [key for key in master.keys() if "kvp1:" in key or "qualify" in key] == []  # noqa: SIM118
+        assert [key for key in master.keys() if "kvp2:" in key or "qualify" in key] == []  # noqa: SIM118
     assert [rows[check]["status"] for check in [*CASES, "sleep"]] == ["ok"] * 6
     assert rows["hit"]["values"]["built_in_s"] > 0
     devices = [(each.name, each.env["ASCEND_RT_VISIBLE_DEVICES"]) for each in started]

@@ -59,7 +59,7 @@ class TestWithOneSlot:
         hint = engine.post("/v1/completions", body)["kv_transfer_params"]
         engine.settle()
         on_its_way = {
-            file: file.rename(tmp_path / file.name) for file in list(pool.folder.rglob("kvp1:*"))
+            file: file.rename(tmp_path / file.name) for file in list(pool.folder.rglob("kvp?:*"))
         }
 
         with ThreadPoolExecutor(1) as thread:

@@ -267,7 +267,7 @@ class NpuEngine(ExitStack):
             time.sleep(0.001)
 
     def files(self):
-        return sorted((self.folder / "pool").rglob("kvp1:*.safetensors"))
+        return sorted((self.folder / "pool").rglob("kvp?:*.safetensors"))
 
     def objects(self):
         """The bytes of the KV in the store, by key."""

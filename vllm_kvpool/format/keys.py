@@ -9,7 +9,9 @@ import msgspec
 from vllm_kvpool._copy import pack_tokens
 from vllm_kvpool.sizes import cdiv
 
-PREFIX = "kvp1:"  # every key starts with it, whatever its object's format
+PREFIX = "kvp2:"  # of every key that an engine writes
+OLDER_PREFIX = "kvp1:"  # of release 0.1.0's keys, which are otherwise alike
+PREFIXES = (PREFIX, OLDER_PREFIX)  # whatever lists or removes objects covers all of these
 
 _TAG_START = len(f"{PREFIX}00000000:")
 _PACKED_TOKEN_BYTES = 4
@@ -50,6 +52,19 @@ def namespace_prefix(namespace: str) -> str:
     return f"{PREFIX}{digest(text_bytes(namespace)).hex()[:8]}:"
 
 
+def namespace_prefixes(namespace: str) -> list[str]:
+    """The `namespace_prefix`, and that of the namespace's older objects."""
+    return [namespace_prefix(namespace), as_older(namespace_prefix(namespace))]
+
+
+def as_older(prefix: str) -> str:
+    return OLDER_PREFIX + prefix.removeprefix(PREFIX)
+
+
+def is_older(key: str) -> bool:
+    return key.startswith(OLDER_PREFIX)
+
+
 def pool_prefix(namespace: str, fingerprint: str, adapter: str | None = None) -> str:
     """What the keys of one engine share. `adapter` is the digest of a LoRA adapter's content."""
     if adapter is not None:
@@ -69,14 +84,18 @@ def tagged_prefix(prefix: str, tag: str) -> str:
 
 def split_key(key: str) -> tuple[str, str]:
     """A key's `pool_prefix` with no tag, and its salt tag, which is empty if it has none."""
-    namespace, _, rest = key.removeprefix(PREFIX).partition(":")
-    tag, _, fingerprint = rest.partition(":")[0].rpartition("-")
-    return f"{PREFIX}{namespace}:{fingerprint}:", tag
+    tag, _, fingerprint = key[_TAG_START:].partition(":")[0].rpartition("-")
+    return f"{key[:_TAG_START]}{fingerprint}:", tag
 
 
 def is_plain(key: str) -> bool:
     """Whether a key has neither a salt tag nor an expiry, as all keys before format 4."""
     return "-" not in key
+
+
+def may_hide_salt(key: str) -> bool:
+    """Whether the object may be a salted request's although its key has no tag."""
+    return is_older(key) and is_plain(key)
 
 
 def object_key(prefix: str, group: int, band: int, shard: int, block: BlockHash) -> str:

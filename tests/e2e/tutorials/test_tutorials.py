@@ -51,7 +51,7 @@ def test_disk_pool(rig, gqa):
         assert_reply_is_right(host, gqa)
         assert "SmolLM2" in page.run(host)
         page.run(host)
-    assert not list(host.home.rglob("kvp1*.safetensors"))
+    assert not list(host.home.rglob("kvp*.safetensors"))
     assert not page.blocks
 
 

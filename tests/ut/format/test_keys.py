@@ -36,11 +36,11 @@ def test_keys_and_objects_of_format_1_stay_as_they_are():
     key = keys.object_key(prefix, 0, 1, 2, block)
 
     assert key == (
-        "kvp1:cea78de5:9050308e0274128aee00dae840dac6e0:0:1:2:"
+        "kvp2:cea78de5:9050308e0274128aee00dae840dac6e0:0:1:2:"
         "5a3aa1ae8f27c9ceab0ba30fa4fe50e9b38fb1c9125e741d0946e87fb14aa5ed"
     )
     assert tail.hex() == "6a7e639ec517301c4c37c63125d24532216c73bbaf3975085e3017c0016cb8b0"
-    assert keys.pool_prefix("", "f", "adapter") == "kvp1:7b9ba173:b564bccf783eb310a5a15e115b666cd3:"
+    assert keys.pool_prefix("", "f", "adapter") == "kvp2:7b9ba173:b564bccf783eb310a5a15e115b666cd3:"
     assert (
         hashlib.sha256(sealed(key, b"payload")).hexdigest()[:32]
         == "88961e5fa950d08cc33f63fc84994950"
@@ -146,7 +146,7 @@ def test_format_4_is_as_first_written():
         keys.tagged_prefix(keys.pool_prefix("", "f" * 32), tag), 1, 2, 3, bytes(32)
     )
     key = expiring_key(stem, 1_800_000_000_000)
-    assert key == f"kvp1:7b9ba173:dccb2b3c9086d68f-{'f' * 32}:1:2:3:{'0' * 64}-until-1800000000000"
+    assert key == f"kvp2:7b9ba173:dccb2b3c9086d68f-{'f' * 32}:1:2:3:{'0' * 64}-until-1800000000000"
     assert keys.split_key(key) == (keys.split_key(plain)[0], tag)
     assert split_expiry(key) == (stem, 1_800_000_000_000)
     assert list(map(keys.is_plain, (plain, stem, expiring_key(plain, 1)))) == [True, False, False]

@@ -45,7 +45,7 @@ def hand_off_slowly(fleet, producer, consumer, seed, meanwhile=lambda: None):
     """
     is_due = [False]
     fleet.store.fault = lambda operation, keys, _: (
-        operation == "put" and keys[0].startswith("kvp1:") and (lambda: is_due[0])
+        operation == "put" and keys[0].startswith("kvp2:") and (lambda: is_due[0])
     )
     ask = prefill(fleet, producer, tokens(seed, 22))
     meanwhile()
@@ -165,4 +165,4 @@ def test_a_forged_claim_names_no_key_of_its_own_and_fails_no_request(fleet):
         for name in hint["pool"]:
             forged = {"kvpool": hint | {"pool": hint["pool"] | {name: odd}}}
             assert fleet.serve(consumer, replace(ask, params=forged)).cached >= 20
-    assert all(key.startswith("kvp1:") for key in asked)
+    assert all(key.startswith("kvp2:") for key in asked)

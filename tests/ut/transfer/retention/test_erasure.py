@@ -83,7 +83,7 @@ class Late(Faulty):
 
     def put(self, keys, values, used_ns):
         outcomes = super().put(keys, values, used_ns)
-        self.has_written |= keys[0].startswith("kvp1:")
+        self.has_written |= keys[0].startswith("kvp2:")
         return outcomes
 
 
