@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from vllm_kvpool import config
 from vllm_kvpool.ascend_store import old_drivers, preflight
-from vllm_kvpool.ascend_store.engine import backports, patches, patches_hosts, support, versions
+from vllm_kvpool.ascend_store.engine import patches, support, versions
 from vllm_kvpool.ascend_store.engine.in_process import InProcessStepping
 from vllm_kvpool.ascend_store.engine.kv_cache import KVCache
 from vllm_kvpool.ascend_store.engine.versions import Request
@@ -121,7 +121,7 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         if not settings.is_idle:
             self._start_scheduler(self._parents.scheduler)
         if not (settings.is_idle and settings.has_sibling_loader):
-            patches_hosts.mend_scheduler(
+            patches.mend_scheduler(
                 self._parents.scheduler, self._vllm_config, has_gate=self._has_gate
             )
 
@@ -158,7 +158,7 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             patches.call_before_reset(vllm_scheduler, scheduler.unpin_windows)
         patches.add_to_replies(vllm_scheduler, scheduler.more_for_reply)
         if not versions.HAS_HOOKS:
-            backports.backport_hooks(vllm_scheduler, scheduler.has_pending_work)
+            patches.backport_hooks(vllm_scheduler, scheduler.has_pending_work)
         if core := self._parents.engine_core:
             scheduler.weights.follow(Core(core, vllm_scheduler))
         if client := self._parents.in_process_client:
