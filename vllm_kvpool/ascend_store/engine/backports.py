@@ -1,1 +1,0 @@
-from vllm_kvpool.ascend_store.engine.patches import backport_hooks  # noqa: F401
