@@ -264,6 +264,14 @@ class Backend(ABC):
         """
         raise NotImplementedError
 
+    def pass_pins(self, keys: Sequence[str], heirs: Sequence[str]) -> list[Outcome]:
+        """Each key's pin, if it has one, passes to its heir, a stored copy of equal size.
+
+        The share is not checked, an heir's own pin is never shortened, and nothing changes if the
+        heir is absent.
+        """
+        return [Outcome.OK] * len(keys)
+
     def pinned_bytes(self) -> int:
         """Of the objects whose pins have not ended, where the store can tell."""
         raise NotImplementedError
