@@ -118,6 +118,7 @@ def install():
     replace_everywhere(expiry.now_ms, lambda: loop.TIME.time_ns() // 1_000_000)
     replace_everywhere(threading, loop.THREADING)
     replace_everywhere(concurrent.futures, loop.FUTURES)
+    replace_everywhere(concurrent.futures.Future, loop.Future)
     replace_everywhere(threads.DaemonPool, loop.DaemonPool)
     replace_everywhere(zmq, sockets.ZMQ)
     replace_everywhere(versions.worker_rank, _worker_rank)
