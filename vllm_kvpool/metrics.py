@@ -11,7 +11,7 @@ Operation = Literal["exists", "get", "put", "remove", "touch"]
 CallFailure = Literal["absent", "damaged", "full", "failed", "abandoned", "timeout"]
 JobFailure = Literal[
     "held_cap", "breaker", "timeout", "full", "store", "device", "adapter",
-    "expired", "no_expiry", "erased",
+    "expired", "no_expiry", "erased", "unchecked",
 ]  # fmt: skip
 LookupFailure = Literal["breaker", "timeout", "store", "unreadable", "adapter", "worker"]
 HandoffResult = Literal["complete", "timeout", "dropped", "fingerprint", "prompt", "store", "pool"]
@@ -20,7 +20,7 @@ Reason = Literal[
     "complete", "not_stored", "expired", "store_down", "lookup_timeout", "load_failed", "bypassed",
     "cheaper_to_compute",
 ]  # fmt: skip
-RequestField = Literal["kvpool_store", "kvpool_ttl_s", "kvpool_pin_s", "kvpool_explain"]
+RequestField = Literal["kvpool_store", "kvpool_ttl_s", "kvpool_pin_s", "kvpool_explain", "unknown"]
 
 # The values recorded since the last step, by `series_name`. vLLM carries connector statistics
 # between processes as a plain dictionary with text keys.
@@ -64,7 +64,7 @@ class Metric(Enum):
     )
     IGNORED_PINS = Definition("counter", "Loads and saves whose pin the store did not take.")
     BAD_FIELDS = Definition(
-        "counter", "Request fields with a bad value.", {"field": get_args(RequestField)}
+        "counter", "Request fields with a bad value or name.", {"field": get_args(RequestField)}
     )
     CHECKSUM_FAILURES = Definition("counter", "Damaged objects found and removed.")
     HELD_BLOCKS = Definition("gauge", "KV blocks held for saves.")

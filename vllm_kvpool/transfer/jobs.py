@@ -26,7 +26,7 @@ class Retention(NamedTuple):
     expires_ms: int | None = None  # of those that it writes
     pinned_until_ms: int | None = None  # of those that it writes, finds stored or loads
     min_life_s: float = 0.0  # to its lookups and saves, a copy that expires sooner is not there
-    prefilled_ms: int | None = None  # when it arrived at its prefiller, if that was earlier
+    arrived_ms: int = 0  # when its first server received it; expiry and erasure count from here
 
     @property
     def needs_format_4(self) -> bool:
@@ -42,7 +42,7 @@ class Job(msgspec.Struct, frozen=True):
     id: int
     groups: Sequence[GroupBlocks]
     end_token: int  # a block that reaches past this token is a tail
-    used_ns: int  # when the request arrived, for the store's order of eviction
+    used_ns: int  # when the scheduler first saw the request, for the store's order of eviction
     adapter: bytes | None = None  # stands for the request's LoRA adapter
     bonus: Bonus = ()  # what is added to `used_ns` for each block
     retention: Retention = Retention()
@@ -55,8 +55,7 @@ class Job(msgspec.Struct, frozen=True):
 
     @property
     def arrived_ms(self) -> int:
-        """When the request reached its first engine."""
-        return self.retention.prefilled_ms or self.used_ns // 1_000_000
+        return self.retention.arrived_ms
 
 
 class LoadJob(Job, frozen=True, kw_only=True):

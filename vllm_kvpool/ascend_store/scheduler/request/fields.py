@@ -42,7 +42,7 @@ class Fields(NamedTuple):
         ttl_s = _least(self.ttl_s, max_ttl_s)
         pin_s = _least(self.pin_s, ttl_s) if self.pin_s and self.may_store else None
         return Retention(
-            tag, _after_ms(start_ms, ttl_s), _after_ms(start_ms, pin_s), prefilled_ms=prefilled_ms
+            tag, _after_ms(start_ms, ttl_s), _after_ms(start_ms, pin_s), arrived_ms=start_ms
         )
 
 

@@ -61,7 +61,7 @@ class TrackedRequest:
         the decoder, which may save too. Expiry and erasure count from the arrival here."""
         params, retention = self.fields.for_decoder(), self.identity.retention
         if retention.salt_tag or retention.expires_ms:
-            params[ARRIVED] = retention.prefilled_ms or self.identity.used_ns // 1_000_000
+            params[ARRIVED] = retention.arrived_ms
         return params
 
     def explain(self, num_tokens_to_load: int) -> None:
