@@ -1,31 +1,38 @@
 """`kvpool clear`: remove what the pool wrote. Running engines recompute what they then miss.
 
 scopes.py    which objects a command removes, and how
+salt.py      the scope of one tenant, which also tells the engines
 clearing.py  one store's part in it
 """
 
 import argparse
 import json
+import re
 import sys
 from contextlib import ExitStack
 
-from vllm_kvpool.backends.mooncake import MooncakeBackend
 from vllm_kvpool.cli import _transfer_config
 from vllm_kvpool.cli._store import Store, printable
 from vllm_kvpool.cli.clear import scopes
 from vllm_kvpool.cli.clear.clearing import Clearing, warn
+from vllm_kvpool.cli.clear.salt import Salt
 from vllm_kvpool.cli.stats import contents_table
 from vllm_kvpool.config import Settings
 from vllm_kvpool.errors import ConfigError
+from vllm_kvpool.format import keys
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _transfer_config.add_argument(parser)
-    scope = parser.add_mutually_exclusive_group(required=True)
+    scope = parser.add_mutually_exclusive_group()
     scope.add_argument("--namespace", metavar="NAME", help="one namespace; '' is the default one")
     scope.add_argument("--all", action="store_true", help="every namespace")
     scope.add_argument("--salt", metavar="TEXT", help="one cache_salt; - reads it from the input")
     scope.add_argument("--expired", action="store_true", help="what is past its time to live")
+    scope.add_argument("--older", action="store_true", help="what release 0.1.0 stored")
+    parser.add_argument(
+        "--fingerprint", metavar="HEX", help="one row of `kvpool stats`; --namespace narrows it"
+    )
     parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
 
 
@@ -42,13 +49,17 @@ def run(args: argparse.Namespace) -> int:
         for clearing in clearings:
             clearing.connect(connections)
         scope.clear(clearings)
+        for clearing in clearings:
+            clearing.attempt(Clearing.wipe_leftovers)
+            if (what_stays := clearing.what_stays()) and scope.promises_erasure:
+                clearing.faults.append(what_stays)
+            elif what_stays:
+                warn(what_stays)
         if not any(clearing.num_removed for clearing in clearings):
             for clearing in clearings:
                 clearing.list_contents()
     scope.after_closing(clearings)
     clearings.reverse()
-    for clearing in clearings:
-        _warn_of_offloaded_files(clearing.store)
     if args.json:
         print(json.dumps({"stores": [clearing.report() for clearing in clearings]}))
     else:
@@ -58,16 +69,31 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _scope(args: argparse.Namespace, settings: Settings) -> scopes.Scope:
+    if args.fingerprint is not None:
+        if args.all or args.expired or args.older or args.salt is not None:
+            raise ConfigError("--fingerprint goes only with --namespace. Leave the other one out.")
+        if not re.fullmatch("[0-9a-f]+", args.fingerprint):
+            raise ConfigError("--fingerprint is not hexadecimal. Copy it from `kvpool stats`.")
+        return scopes.Fingerprint(args.fingerprint, args.namespace, settings)
     if args.expired:
         return scopes.Expired()
+    if args.all:
+        return scopes.Everything()
+    if args.older:
+        return scopes.Prefixes("release 0.1.0's KV", keys.OLDER_PREFIX)
+    if args.namespace is not None:
+        prefixes = keys.namespace_prefixes(args.namespace)
+        return scopes.Prefixes(f"namespace {args.namespace!r}", *prefixes)
     if args.salt is None:
-        return scopes.Namespaces(None if args.all else args.namespace)
+        raise ConfigError(
+            "say what to remove: --namespace, --all, --salt, --expired, --older or --fingerprint."
+        )
     salt = args.salt
     if salt == "-":  # which keeps it out of the list of processes, and the shell's history
         salt = sys.stdin.readline().removesuffix("\n").removesuffix("\r") if sys.stdin else ""
     if not salt:
         raise ConfigError("--salt is empty. Give the cache_salt of the requests to forget.")
-    return scopes.Salt(salt, settings)
+    return Salt(salt, settings)
 
 
 def _confirmed(scope: scopes.Scope, clearings: list[Clearing]) -> bool:
@@ -88,12 +114,3 @@ def _print(scope: scopes.Scope, clearing: Clearing) -> None:
         print("Nothing matched. The pool is empty.")
     if clearing.error:
         warn(clearing.error)
-
-
-def _warn_of_offloaded_files(store: Store) -> None:
-    if isinstance(store.backend, MooncakeBackend) and store.backend.config.enable_ssd_offload:
-        folders = f"{store.backend.config.ssd_offload_path}/rank_*"
-        warn(
-            "Mooncake keeps the files of offloaded objects, and they come back when its master "
-            f"restarts. Stop the engines, and delete {folders} on each of their hosts."
-        )

@@ -1,16 +1,20 @@
 """One store's part in a `kvpool clear`. A store that fails stops no other."""
 
+import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from typing import Any
+from os.path import commonprefix
+from typing import Any, TypeVar
 
-from vllm_kvpool.backends.mooncake import MooncakeBackend
+from vllm_kvpool.backends.base import Backend
 from vllm_kvpool.cli import stats
 from vllm_kvpool.cli._store import Store, printable
 from vllm_kvpool.format import keys
 from vllm_kvpool.logs import without_salt_tags
+
+T = TypeVar("T")
 
 
 def warn(message: str) -> None:
@@ -24,7 +28,14 @@ class Clearing:
         self.num_removed = 0
         self.num_untagged: int | None = None  # counted by `--salt`, where the store can list
         self.contents: list[dict[str, Any]] | None = None  # listed if the command matched nothing
-        self.error: str | None = None
+        self.is_connected = False
+        self.faults: list[str] = []  # each says what stays, and makes the command fail
+        self._has_failed = False
+        self._listing_s = 0.0  # the longest so far
+
+    @property
+    def error(self) -> str | None:
+        return " ".join(self.faults) or None
 
     def report(self) -> dict[str, Any]:
         return {
@@ -38,54 +49,82 @@ class Clearing:
 
     def attempt(self, step: Callable[["Clearing"], object]) -> None:
         """Take the step, unless an earlier one has failed."""
+        if self._has_failed:
+            return
         try:
-            if self.error is None:
-                step(self)
+            step(self)
         except NotImplementedError:
-            self.error = (
+            self._has_failed = True
+            self.faults.append(
                 f"{self.store.name} can neither list nor clear the pool's objects. Give the "
                 'engines a new "namespace", and let the store evict the old one.'
             )
         except OSError as error:
-            self.error = f"{error}. Run `kvpool doctor`."
+            self._has_failed = True
+            self.faults.append(f"{str(error).removesuffix('.')}. Run `kvpool doctor`.")
 
     def connect(self, connections: ExitStack) -> None:
         self.attempt(lambda _: connections.enter_context(self.store))
+        self.is_connected = not self._has_failed
+
+    def call_in_bulk(self, function: Callable[[], T]) -> T:
+        """For a call that may list every object again, so it gets twice the time of a listing."""
+        extra_s = 2 * self._listing_s + self.store.backend.context.connect_timeout_s
+        return self.store.call("clear", function, extra_s)
 
     def clear_history(self) -> None:
         """All namespaces and salts share it."""
         if history := self.store.backend.open_history():
             self.store.call("clear", history.clear)
 
-    def remove_listed(self, matches: Callable[[str], bool]) -> float | None:
-        """Returns the seconds that it took, or None if the store has no listing to remove by."""
-        store, started = self.store, time.monotonic()
-        # Mooncake's `clear` needs no listing, and knows when to spare leased objects.
-        if isinstance(store.backend, MooncakeBackend):
-            return None
-        try:
-            # List every namespace. Each page has a deadline, and to fill one page from a small
-            # namespace, the store might have to walk the whole pool.
-            for page in store.pages(keys.PREFIX):
-                if names := [entry.key for entry in page if matches(entry.key)]:
-                    store.require("remove", store.remove(names))
-                    self.num_removed += len(names)
-        except NotImplementedError:
-            return None
-        return time.monotonic() - started
+    def pages(self) -> Iterator[list[str]]:
+        """The keys of all of the pool's objects. Each page has a deadline, and to fill one from a
+        small part of the pool, the store might have to walk all of it."""
+        started = time.monotonic()
+        for page in self.store.pages(commonprefix(keys.PREFIXES)):
+            yield [entry.key for entry in page if entry.key.startswith(keys.PREFIXES)]
+        self._listing_s = max(self._listing_s, time.monotonic() - started)
 
-    def remove_prefix(self, prefix: str, listing_s: float | None) -> None:
-        """`listing_s` is from `remove_listed`, after which a store needs no `clear`."""
-        store = self.store
+    def remove_listed(self, matches: Callable[[str], bool]) -> bool:
+        """False if the store has no listing, or has a better way."""
+        if type(self.store.backend).clear_matching is not Backend.clear_matching:
+            return False
+        with suppress(NotImplementedError):
+            for page in self.pages():
+                if names := list(filter(matches, page)):
+                    self.store.require("remove", self.store.remove(names))
+                    self.num_removed += len(names)
+            return True
+        return False
+
+    def remove_matching(self, pattern: str) -> bool:
+        """Remove the keys whose start matches. False if the store cannot find them."""
+        backend, regex = self.store.backend, re.compile(pattern)
+        with suppress(NotImplementedError):
+            self.num_removed += self.call_in_bulk(lambda: backend.clear_matching(pattern))
+            return True
+        return self.remove_listed(lambda key: regex.match(key) is not None)
+
+    def remove_prefix(self, prefix: str, was_listed: bool = False) -> None:
+        """After `remove_listed`, a store needs no `clear`."""
         try:
-            # `clear` may list every object again, so it gets twice the time that listing took.
-            extra_s = 2 * (listing_s or 0)
-            self.num_removed += store.call("clear", lambda: store.backend.clear(prefix), extra_s)
+            self.num_removed += self.call_in_bulk(lambda: self.store.backend.clear(prefix))
         except NotImplementedError:
-            if listing_s is None:
+            if not was_listed:
                 raise
 
+    def remove_under(self, *prefixes: str) -> None:
+        was_listed = self.remove_listed(lambda key: key.startswith(prefixes))
+        for prefix in prefixes:
+            self.remove_prefix(prefix, was_listed)
+
+    def wipe_leftovers(self) -> None:
+        self.call_in_bulk(self.store.backend.wipe_leftovers)
+
+    def what_stays(self) -> str:
+        return self.store.backend.what_stays() if self.is_connected else ""
+
     def list_contents(self) -> None:
-        if self.error is None:
+        if not self._has_failed:
             with suppress(NotImplementedError, OSError):
                 self.contents = stats.list_contents(self.store)

@@ -1,23 +1,46 @@
-"""Removes a store's expired objects for as long as the engine runs, also while it is idle."""
+"""Removes what must not stay in a store for as long as the engine runs, also while it is idle."""
 
 import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+from os.path import commonprefix
 
+from vllm_kvpool.backends.base import Outcome
 from vllm_kvpool.backends.expiry import now_ms
+from vllm_kvpool.format.keys import PREFIXES
 from vllm_kvpool.logs import ThrottledWarnings
 from vllm_kvpool.metrics import Metric, Recorder
 from vllm_kvpool.transfer.guarded import GuardedStore
+from vllm_kvpool.transfer.retention import marks
+from vllm_kvpool.transfer.retention.erasure import (
+    Erasure,
+    find_erasure,
+    find_erasures,
+    salt_tag_of,
+)
 
 EVERY_S = 15.0
 # An expired object stays this long, unread, so that a lookup can still tell why it misses.
 LINGER_MS = 20_000
+PAGE_KEYS = 256
+REST_PER_LISTING = 20  # so that frequent erasures in a large pool take a twentieth of the time
 
 
 class Sweeper:
-    """A thread of its own, so a sweep that hangs holds up nothing but the next one."""
+    """A thread for one tier, so a sweep that hangs holds up nothing but the next one.
 
-    def __init__(self, store: GuardedStore, recorder: Recorder) -> None:
-        self._store = store
+    Given `whole`, the store with all of its tiers, it also removes the objects that their marks
+    cover. That takes a listing, so one rank on each host is enough.
+    """
+
+    def __init__(
+        self, tier: GuardedStore, recorder: Recorder, whole: GuardedStore | None = None
+    ) -> None:
+        self._tier = tier
         self._recorder = recorder
+        self._erased = whole and _ErasedObjects(tier, whole)
         self._warnings = ThrottledWarnings()
         self._closed = threading.Event()
         threading.Thread(target=self._run, name="kvpool-sweeper", daemon=True).start()
@@ -26,15 +49,69 @@ class Sweeper:
         self._closed.set()
 
     def _run(self) -> None:
-        self._store.backend.context.enter_thread()
+        backend = self._tier.backend
+        backend.context.enter_thread()
         while not self._closed.wait(EVERY_S):
-            if self._store.admits("exists"):
-                self._sweep()
+            if self._erased:
+                self._attempt("removing erased objects", self._erased.remove_if_due)
+            if not self._tier.admits("exists"):
+                continue
+            if backend.keeps_expiry:
+                self._attempt("removing expired objects", self._remove_expired)
+            self._attempt("wiping leftovers", backend.wipe_leftovers)
 
-    def _sweep(self) -> None:
+    def _remove_expired(self) -> None:
+        self._tier.backend.remove_expired(now_ms() - LINGER_MS)
+
+    def _attempt(self, what: str, step: Callable[[], None]) -> None:
         try:
-            self._store.backend.remove_expired(now_ms() - LINGER_MS)
+            step()
         except Exception as error:
             self._recorder.record(Metric.FAILURES, 1, "remove", "failed")
-            failure = self._store.describe_failure("removing expired objects", repr(error))
-            self._warnings.warn("sweep", f"kvpool will try again, since {failure}")
+            failure = self._tier.describe_failure(what, repr(error))
+            self._warnings.warn(what, f"kvpool will try again, since {failure}")
+
+
+class _ErasedObjects:
+    """What the command could not remove from a tier: it lies on another host, or landed later.
+
+    The tier is listed after each erasure, start and outage. A put can land any time later, but
+    seldom much later, so it is listed again whenever the time since the erasure has doubled.
+    """
+
+    def __init__(self, tier: GuardedStore, whole: GuardedStore) -> None:
+        self._tier = tier
+        self._whole = whole
+        self._erased_ms = 0  # the latest erasure that a whole listing has known of
+        self._due_ms = 0
+        self._rests_until = 0.0  # on the monotonic clock
+
+    def remove_if_due(self) -> None:
+        latest = find_erasure(self._whole, marks.ANY_SALT)
+        if not latest.is_certain:  # meanwhile, saves may not have seen a mark
+            self._erased_ms = 0
+        is_due = latest.erased_ms != self._erased_ms or now_ms() >= self._due_ms
+        started_at, started_ms = time.monotonic(), now_ms()
+        if not (latest.erased_ms and is_due and started_at >= self._rests_until):
+            return
+        if self._tier.admits("exists"):
+            try:
+                if self._remove():
+                    self._erased_ms = latest.erased_ms
+                    self._due_ms = 2 * started_ms - latest.erased_ms
+            finally:
+                self._rests_until = started_at + REST_PER_LISTING * (time.monotonic() - started_at)
+
+    def _remove(self) -> bool:
+        """Whether every tier said of every salt when it was erased."""
+        erasures: dict[str, Erasure] = {}  # by salt tag
+        with suppress(NotImplementedError):  # of such a store, the command has said what stays
+            listed = (entry.key for entry in self._tier.backend.entries(commonprefix(PREFIXES)))
+            salted = (key for key in listed if key.startswith(PREFIXES) and salt_tag_of(key))
+            while page := list(islice(salted, PAGE_KEYS)):
+                new_tags = list({salt_tag_of(key) for key in page} - erasures.keys())
+                erasures.update(zip(new_tags, find_erasures(self._whole, new_tags), strict=True))
+                erased = [key for key in page if erasures[salt_tag_of(key)].covers(key)]
+                if {Outcome.FAILED, Outcome.ABANDONED} & set(self._tier.remove(erased).wait()):
+                    raise OSError(self._tier.backend.last_error or "no answer")
+        return all(erasure.is_certain for erasure in erasures.values())

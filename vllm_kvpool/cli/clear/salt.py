@@ -1,0 +1,107 @@
+"""Erases one tenant, in every namespace. transfer/retention/erasure.py is the engines' half."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from vllm_kvpool.backends.base import Outcome
+from vllm_kvpool.backends.expiry import now_ms
+from vllm_kvpool.cli._store import Store
+from vllm_kvpool.cli.clear.clearing import Clearing
+from vllm_kvpool.cli.clear.scopes import ANY_NAMESPACE, Scope, remove_in_one_namespace, take_steps
+from vllm_kvpool.config import Settings
+from vllm_kvpool.format import keys
+from vllm_kvpool.transfer.retention import marks
+from vllm_kvpool.transfer.retention.erasure import Erasure
+
+
+class Salt(Scope):
+    name = "that salt"  # which is never printed
+    promises_erasure = True
+
+    def __init__(self, salt: str, settings: Settings) -> None:
+        self._tag = keys.salt_tag(salt)
+        self._namespace = settings.namespace
+        self._erased_ms = 0
+
+    def clear(self, clearings: Sequence[Clearing]) -> None:
+        # The first removal makes room for the marks, which in a full store would evict others.
+        take_steps(clearings, self._remove)
+        # Also where that has failed, since a mark keeps engines from reading what is left.
+        connected = [clearing for clearing in clearings if clearing.is_connected]
+        for tag in (self._tag, marks.ANY_SALT):
+            erased_ms = _mark(connected, tag)
+            self._erased_ms = self._erased_ms or erased_ms
+        take_steps(clearings, self._remove, Clearing.clear_history, self._check_the_rest)
+
+    def _remove(self, clearing: Clearing) -> None:
+        if not clearing.remove_matching(f"{ANY_NAMESPACE}{self._tag}-"):
+            remove_in_one_namespace(clearing, self._namespace, f"{self._tag}-")
+
+    def _check_the_rest(self, clearing: Clearing) -> None:
+        erasure = Erasure(self._tag, self._erased_ms)
+        num_untagged = num_left = 0
+        try:
+            for page in clearing.pages():
+                num_untagged += sum(map(keys.may_hide_salt, page))
+                num_left += sum(map(erasure.covers, page))
+        except NotImplementedError:
+            clearing.faults.append(
+                f"{clearing.store.name} cannot list its objects, so that salt's may remain, as "
+                f"outside the namespace {self._namespace!r}. Only emptying the store makes sure."
+            )
+            return
+        clearing.num_untagged = num_untagged
+        if num_left:
+            clearing.faults.append(
+                f"{clearing.where} still has {num_left:,} objects of that salt, which are in use "
+                "or have just been written. Run this again."
+            )
+        if num_untagged:
+            clearing.faults.append(
+                f"{clearing.where} has {num_untagged:,} objects of release 0.1.0 whose keys do not "
+                "say whether they have that salt. Remove them with `kvpool clear --older`."
+            )
+
+
+def _mark(clearings: Sequence[Clearing], salt_tag: str) -> int:
+    """Give each store the same new mark, and return its time."""
+    earlier = [_read_mark(clearing.store, salt_tag) for clearing in clearings]
+    erased_ms = max(now_ms(), max(earlier, default=0) + 1)  # whatever the last command's clock said
+    for clearing, earlier_ms in zip(clearings, earlier, strict=True):
+        try:
+            _replace_mark(clearing.store, salt_tag, earlier_ms, erased_ms)
+        except (OSError, NotImplementedError) as error:
+            if salt_tag != marks.ANY_SALT or not clearing.faults:  # or it has been said
+                clearing.faults.append(
+                    f"{clearing.where} took no mark ({str(error) or 'it has no way to'}), so engines "
+                    "keep their own copies, and the requests that they have can save again. Run "
+                    "this again, or else restart the engines and then run it."
+                )
+    return erased_ms
+
+
+def _read_mark(store: Store, salt_tag: str) -> int:
+    backend = store.backend
+
+    def ask(keys: list[str]) -> list[int | Outcome]:
+        method = backend.expiries if backend.keeps_expiry else backend.exists
+        return store.call("exists", lambda: list(method(keys)))
+
+    with suppress(OSError):
+        return marks.read_marks([salt_tag], ask, keeps_expiry=backend.keeps_expiry)[0] or 0
+    return 0
+
+
+def _replace_mark(store: Store, salt_tag: str, earlier_ms: int, erased_ms: int) -> None:
+    backend, value = store.backend, store.buffer(1)
+
+    def put(key: str) -> list[Outcome]:
+        return store.call("put", lambda: list(backend.put_marks([key], value)))
+
+    for key in marks.mark_keys(salt_tag, erased_ms, keeps_expiry=backend.keeps_expiry):
+        store.require("put", put(key))
+    if _read_mark(store, salt_tag) < erased_ms:
+        raise OSError("the store does not find it again")
+    if earlier_ms and backend.keeps_expiry:  # elsewhere the two marks share keys
+        with suppress(OSError):
+            store.remove(marks.mark_keys(salt_tag, earlier_ms, keeps_expiry=True))
