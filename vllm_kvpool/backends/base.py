@@ -188,9 +188,13 @@ class Backend(ABC):
         raise NotImplementedError
 
     def clear_matching(self, pattern: str) -> int:
-        """As `clear`, for the keys whose start matches a regular expression. Only for a store that
-        does this better than `entries` and `remove`, which `kvpool clear` then does not use."""
+        """As `clear`, for the keys whose start matches a regular expression."""
         raise NotImplementedError
+
+    @property
+    def clears_by_pattern(self) -> bool:
+        """Whether it has `clear_matching`, which an engine's sweeps then prefer to a listing."""
+        return type(self).clear_matching is not Backend.clear_matching
 
     def usage(self) -> Usage:
         """Where the store can tell."""

@@ -5,14 +5,13 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from os.path import commonprefix
 from typing import Any, TypeVar
 
-from vllm_kvpool.backends.base import Backend
 from vllm_kvpool.cli import stats
 from vllm_kvpool.cli._store import Store, printable
 from vllm_kvpool.format import keys
 from vllm_kvpool.logs import without_salt_tags
+from vllm_kvpool.transfer.retention.erasure import LISTING_PREFIX
 
 T = TypeVar("T")
 
@@ -81,13 +80,14 @@ class Clearing:
         """The keys of all of the pool's objects. Each page has a deadline, and to fill one from a
         small part of the pool, the store might have to walk all of it."""
         started = time.monotonic()
-        for page in self.store.pages(commonprefix(keys.PREFIXES)):
+        for page in self.store.pages(LISTING_PREFIX):
             yield [entry.key for entry in page if entry.key.startswith(keys.PREFIXES)]
         self._listing_s = max(self._listing_s, time.monotonic() - started)
 
     def remove_listed(self, matches: Callable[[str], bool]) -> bool:
-        """False if the store has no listing, or has a better way."""
-        if type(self.store.backend).clear_matching is not Backend.clear_matching:
+        """False if the store has no listing to remove by."""
+        # With no bytes to overwrite, a pattern is quick, and spares what a reader has leased.
+        if self.store.backend.clears_by_pattern and self.what_stays():
             return False
         with suppress(NotImplementedError):
             for page in self.pages():
@@ -100,10 +100,10 @@ class Clearing:
     def remove_matching(self, pattern: str) -> bool:
         """Remove the keys whose start matches. False if the store cannot find them."""
         backend, regex = self.store.backend, re.compile(pattern)
-        with suppress(NotImplementedError):
+        was_listed = self.remove_listed(lambda key: regex.match(key) is not None)
+        if backend.clears_by_pattern:
             self.num_removed += self.call_in_bulk(lambda: backend.clear_matching(pattern))
-            return True
-        return self.remove_listed(lambda key: regex.match(key) is not None)
+        return was_listed or backend.clears_by_pattern
 
     def remove_prefix(self, prefix: str, was_listed: bool = False) -> None:
         """After `remove_listed`, a store needs no `clear`."""

@@ -7,11 +7,11 @@ from vllm_kvpool.backends.base import Outcome
 from vllm_kvpool.backends.expiry import now_ms
 from vllm_kvpool.cli._store import Store
 from vllm_kvpool.cli.clear.clearing import Clearing
-from vllm_kvpool.cli.clear.scopes import ANY_NAMESPACE, Scope, remove_in_one_namespace, take_steps
+from vllm_kvpool.cli.clear.scopes import Scope, remove_in_one_namespace, take_steps
 from vllm_kvpool.config import Settings
 from vllm_kvpool.format import keys
 from vllm_kvpool.transfer.retention import marks
-from vllm_kvpool.transfer.retention.erasure import Erasure
+from vllm_kvpool.transfer.retention.erasure import ANY_NAMESPACE, Erasure
 
 
 class Salt(Scope):
@@ -72,10 +72,11 @@ def _mark(clearings: Sequence[Clearing], salt_tag: str) -> int:
             _replace_mark(clearing.store, salt_tag, earlier_ms, erased_ms)
         except (OSError, NotImplementedError) as error:
             if salt_tag != marks.ANY_SALT or not clearing.faults:  # or it has been said
+                cause = str(error) or "this command cannot write there"
                 clearing.faults.append(
-                    f"{clearing.where} took no mark ({str(error) or 'it has no way to'}), so engines "
-                    "keep their own copies, and the requests that they have can save again. Run "
-                    "this again, or else restart the engines and then run it."
+                    f"{clearing.where} took no mark ({cause}), so engines keep their own copies, "
+                    "and the requests that they have can save again. Mend that, or else restart "
+                    "the engines, and run this again."
                 )
     return erased_ms
 

@@ -8,9 +8,7 @@ from vllm_kvpool.backends.memory import MemoryBackend
 from vllm_kvpool.cli.clear.clearing import Clearing, warn
 from vllm_kvpool.config import Settings
 from vllm_kvpool.format import keys
-
-# A regular expression for the `namespace_prefix` of any namespace, in any format.
-ANY_NAMESPACE = f"(?:{'|'.join(keys.PREFIXES)})[0-9a-f]+:"
+from vllm_kvpool.transfer.retention.erasure import ANY_NAMESPACE
 
 
 class Scope(ABC):

@@ -10,10 +10,14 @@ from functools import partial
 from typing import NamedTuple
 
 from vllm_kvpool.backends.base import Outcome
-from vllm_kvpool.format.keys import split_key
+from vllm_kvpool.format.keys import PREFIXES, split_key
 from vllm_kvpool.transfer.guarded import GuardedStore
 from vllm_kvpool.transfer.retention import marks
 from vllm_kvpool.transfer.tiers import tier_stores
+
+LISTING_PREFIX = "kvp"  # which all of `PREFIXES` start with, so that one listing has them all
+# A regular expression for the `namespace_prefix` of any namespace, in any format.
+ANY_NAMESPACE = f"(?:{'|'.join(PREFIXES)})[0-9a-f]+:"
 
 
 class Erasure(NamedTuple):
@@ -44,6 +48,11 @@ class Erasure(NamedTuple):
         """Whether that is one of the salt's objects from before the erasure."""
         tag = split_key(key)[1]
         return salt_tag_of(key) == self.salt_tag and tag < self.tag
+
+    @property
+    def pattern(self) -> str:
+        """Matches the start of the keys that it `covers`, if no later erasure has come."""
+        return f"{ANY_NAMESPACE}(?!{self.tag}-){self.salt_tag}-"
 
 
 def salt_tag_of(key: str) -> str:
@@ -104,7 +113,9 @@ class Erasures:
         return erasure.forbids(job.arrived_ms) if erasure.is_known else None
 
     def take_back(self, job, keys) -> bool:
-        return bool(self.forbid(job)) and take_back(self._store, Erasure(job.retention.salt_tag), keys)
+        return bool(self.forbid(job)) and take_back(
+            self._store, Erasure(job.retention.salt_tag), keys
+        )
 
     def take_back_soon(self, job, keys) -> None: ...
 

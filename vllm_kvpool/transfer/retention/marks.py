@@ -32,6 +32,10 @@ def mark_keys(salt_tag: str, erased_ms: int, *, keeps_expiry: bool) -> list[str]
     return [_digits_key(salt_tag, digits[:length]) for length in range(NUM_DIGITS, -1, -1)]
 
 
+def salt_tag_of_mark(key: str) -> str:
+    return key.removeprefix(PREFIX).partition("-")[0]
+
+
 def read_marks(salt_tags: Sequence[str], ask: Ask, *, keeps_expiry: bool) -> list[int | None]:
     """When each salt was last erased: 0 for never, and None if the store did not answer."""
     keys = [PREFIX + tag if keeps_expiry else _digits_key(tag, "") for tag in salt_tags]

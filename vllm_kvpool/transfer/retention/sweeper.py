@@ -2,10 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice
-from os.path import commonprefix
 
 from vllm_kvpool.backends.base import Outcome
 from vllm_kvpool.backends.expiry import now_ms
@@ -15,6 +14,7 @@ from vllm_kvpool.metrics import Metric, Recorder
 from vllm_kvpool.transfer.guarded import GuardedStore
 from vllm_kvpool.transfer.retention import marks
 from vllm_kvpool.transfer.retention.erasure import (
+    LISTING_PREFIX,
     Erasure,
     find_erasure,
     find_erasures,
@@ -25,6 +25,8 @@ EVERY_S = 15.0
 # An expired object stays this long, unread, so that a lookup can still tell why it misses.
 LINGER_MS = 20_000
 PAGE_KEYS = 256
+PATTERNS_AT_ONCE = 16
+RECENT_MS = 24 * 3_600_000  # a pattern is matched against every key, so older erasures get none
 REST_PER_LISTING = 20  # so that frequent erasures in a large pool take a twentieth of the time
 
 
@@ -104,14 +106,31 @@ class _ErasedObjects:
 
     def _remove(self) -> bool:
         """Whether every tier said of every salt when it was erased."""
+        is_quick = self._tier.backend.clears_by_pattern
         erasures: dict[str, Erasure] = {}  # by salt tag
-        with suppress(NotImplementedError):  # of such a store, the command has said what stays
-            listed = (entry.key for entry in self._tier.backend.entries(commonprefix(PREFIXES)))
-            salted = (key for key in listed if key.startswith(PREFIXES) and salt_tag_of(key))
-            while page := list(islice(salted, PAGE_KEYS)):
-                new_tags = list({salt_tag_of(key) for key in page} - erasures.keys())
-                erasures.update(zip(new_tags, find_erasures(self._whole, new_tags), strict=True))
-                erased = [key for key in page if erasures[salt_tag_of(key)].covers(key)]
-                if {Outcome.FAILED, Outcome.ABANDONED} & set(self._tier.remove(erased).wait()):
-                    raise OSError(self._tier.backend.last_error or "no answer")
+        with suppress(NotImplementedError):  # with no listing, the command has said what stays
+            (self._remove_by_pattern if is_quick else self._remove_listed)(erasures)
         return all(erasure.is_certain for erasure in erasures.values())
+
+    def _remove_listed(self, erasures: dict[str, Erasure]) -> None:
+        listed = (entry.key for entry in self._tier.backend.entries(LISTING_PREFIX))
+        salted = (key for key in listed if key.startswith(PREFIXES) and salt_tag_of(key))
+        while page := list(islice(salted, PAGE_KEYS)):
+            self._find(erasures, map(salt_tag_of, page))
+            erased = [key for key in page if erasures[salt_tag_of(key)].covers(key)]
+            if {Outcome.FAILED, Outcome.ABANDONED} & set(self._tier.remove(erased).wait()):
+                raise OSError(self._tier.backend.last_error or "no answer")
+
+    def _remove_by_pattern(self, erasures: dict[str, Erasure]) -> None:
+        """Lists only the marks, since a listing of Mooncake's objects leases them."""
+        backend = self._tier.backend
+        marked = (marks.salt_tag_of_mark(entry.key) for entry in backend.entries(marks.PREFIX))
+        self._find(erasures, (tag for tag in marked if tag != marks.ANY_SALT))
+        since_ms = now_ms() - RECENT_MS
+        patterns = (each.pattern for each in erasures.values() if each.erased_ms > since_ms)
+        while some := list(islice(patterns, PATTERNS_AT_ONCE)):
+            backend.clear_matching(f"(?:{'|'.join(some)})")
+
+    def _find(self, erasures: dict[str, Erasure], salt_tags: Iterable[str]) -> None:
+        new_tags = list(set(salt_tags) - erasures.keys())
+        erasures.update(zip(new_tags, find_erasures(self._whole, new_tags), strict=True))
