@@ -16,6 +16,7 @@ from vllm.v1.request import Request
 from testkit.sim.engine.config import vllm_config
 from testkit.sim.engine.executor import Executor
 from testkit.sim.engine.specs import layer_module, own_layers
+from testkit.sim.loop import TIME
 from testkit.sim.model import STOP_TOKEN, Ask
 from vllm_kvpool.ascend_store.worker.lora import AdapterFiles
 
@@ -135,7 +136,7 @@ class Engine:
             mm_features=images,
             lora_request=lora,
             priority=ask.priority,
-            arrival_time=self.world.loop.now,
+            arrival_time=TIME.time(),
             cache_salt=ask.salt,
             block_hasher=self.core.request_block_hasher,
         )
