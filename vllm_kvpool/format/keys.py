@@ -19,9 +19,9 @@ _DISTANCE_BYTES = 4
 
 BlockHash = NewType("BlockHash", bytes)
 
-# What surrounds an object's KV: a header, two seals, or nothing. It is the fingerprint's part
-# `transfer`, so one key never names objects of two formats.
-ObjectFormat = Literal["staged", "sealed", "zero_copy"]
+# How an object was moved, which decides its bytes. It is the fingerprint's part `transfer`, so one
+# key never names objects of two formats. Only release 0.1.0 wrote "sealed" objects.
+ObjectFormat = Literal["staged", "device_buffers", "zero_copy", "sealed"]
 
 
 class OlderFingerprint(NamedTuple):
@@ -32,7 +32,7 @@ class OlderFingerprint(NamedTuple):
 
 
 class OlderPrefix(NamedTuple):
-    """The `pool_prefix` of an `OlderFingerprint`."""
+    """The `pool_prefix` of an `OlderFingerprint`, before `as_older`."""
 
     prefix: str
     object_format: ObjectFormat

@@ -1,12 +1,11 @@
 """Turns a job into chunks: which objects this rank moves, under which keys. Touches no store."""
 
-import itertools
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from vllm_kvpool.eviction.odds import Bonus
-from vllm_kvpool.format.keys import ObjectFormat, OlderPrefix, object_key
+from vllm_kvpool.format.keys import ObjectFormat, object_key
 from vllm_kvpool.memory.layout import ObjectLayout
 from vllm_kvpool.transfer.jobs import GroupBlocks, Job
 
@@ -36,6 +35,10 @@ class Chunk(NamedTuple):
     @property
     def pending_keys(self) -> list[str]:
         return [key for key in self.keys if key]
+
+    def block_of_objects(self) -> Iterator[int]:
+        """The block's id for each object."""
+        return (block_id for block_id in self.block_ids for _ in range(self.objects_per_block))
 
     def select_pending(self, values: Iterable[T]) -> list[T]:
         """Given one value per object, keep those of the objects that are not left out."""
@@ -68,32 +71,6 @@ class Chunk(NamedTuple):
             self.job_id,
             self.older_format,
         )
-
-
-def use_older_keys(
-    whole: Chunk,
-    prefix: str,
-    older_prefixes: Sequence[OlderPrefix],
-    are_absent: Callable[[list[str]], list[bool]],
-) -> Iterator[Chunk]:
-    """Cut a load's chunk into stretches, each under the newest keys that its blocks may have."""
-    if not older_prefixes:
-        yield whole
-        return
-    older, *still_older = older_prefixes
-    absent = are_absent(whole.pending_keys)
-    per_block = whole.objects_per_block
-    block_is_absent = (any(absent[at : at + per_block]) for at in range(0, len(absent), per_block))
-    end_block = 0
-    for is_absent, blocks in itertools.groupby(block_is_absent):
-        first_block, end_block = end_block, end_block + len(list(blocks))
-        stretch = whole.part(first_block, end_block)
-        if is_absent:
-            keys = [older.prefix + key.removeprefix(prefix) for key in stretch.pending_keys]
-            stretch = stretch._replace(keys=keys, older_format=older.object_format)
-            yield from use_older_keys(stretch, older.prefix, still_older, are_absent)
-        else:
-            yield stretch
 
 
 def plan_chunks(

@@ -18,13 +18,14 @@ from vllm_kvpool.format.keys import OlderPrefix
 from vllm_kvpool.memory.device import Device, Fence
 from vllm_kvpool.memory.layout import ObjectLayout
 from vllm_kvpool.metrics import JobFailure, Metric, Operation, Recorder
-from vllm_kvpool.transfer.chunks import Chunk, plan_chunks, use_older_keys
+from vllm_kvpool.transfer.chunks import Chunk, plan_chunks
 from vllm_kvpool.transfer.guarded import GuardedStore
 from vllm_kvpool.transfer.jobs import Job, LoadJob, Result, SaveJob
 from vllm_kvpool.transfer.movers import Mover
+from vllm_kvpool.transfer.naming import Naming, choose_naming
 from vllm_kvpool.transfer.recency import RecentPrefixes
 from vllm_kvpool.transfer.retention import expiring
-from vllm_kvpool.transfer.retention.erasure import Erasures
+from vllm_kvpool.transfer.retention.erasure import take_back
 from vllm_kvpool.transfer.threads import DaemonPool
 from vllm_kvpool.transfer.tiers import Tiers
 
@@ -39,7 +40,7 @@ class Transfers:
 
     A job first waits for a thread, and for its `fence`: the device's work on its blocks. A load's
     transfer timeout starts only then. A save's starts at once, since it holds blocks meanwhile.
-    `prefix` is what all of a job's keys start with.
+    `prefix` and `older` are as for `choose_naming`.
     """
 
     def __init__(
@@ -59,26 +60,25 @@ class Transfers:
         self._were_late = deque([False], maxlen=LOAD_THREADS)
         self._loading_ids: set[int] = set()  # of the jobs on load threads; changes are atomic
         self._prefixes = RecentPrefixes() if store.backend.evicts_by_last_call else None
-        self._erasures = Erasures(store)
         self.load_threads = DaemonPool("load", LOAD_THREADS, device.enter_thread)
         self.save_threads = DaemonPool("save", SAVE_THREADS, device.enter_thread)
 
     def load(
         self, job: LoadJob, prefix: str, fence: Fence, older: Sequence[OlderPrefix] = ()
     ) -> None:
-        """A block that the store lacks under `prefix` is read under the `older` ones."""
         move = partial(self._load_in_turn, job, prefix, older, self._new_deadline())
         self.load_threads.submit(partial(self._run, job.id, fence, move))
 
-    def save(self, job: SaveJob, prefix: str, fence: Fence) -> None:
-        move = partial(self._save, job, prefix, self._new_deadline())
+    def save(
+        self, job: SaveJob, prefix: str, fence: Fence, older: Sequence[OlderPrefix] = ()
+    ) -> None:
+        move = partial(self._save, job, prefix, older, self._new_deadline())
         self.save_threads.submit(partial(self._run, job.id, fence, move))
 
     def close(self) -> None:
         """Let the threads end after the jobs so far. Does not wait."""
         self.load_threads.close()
         self.save_threads.close()
-        self._erasures.close()
 
     def _new_deadline(self) -> float:
         return time.monotonic() + self._store.backend.context.transfer_timeout_s
@@ -102,7 +102,10 @@ class Transfers:
         self._loading_ids.add(job.id)
         num_at_once = len(self._loading_ids)
         try:
-            result = self._plan_and_load(job, prefix, older, deadline)
+            naming = choose_naming(self._store, prefix, job.retention.salt_tag, older, deadline)
+            result = (
+                self._plan_and_load(job, naming, deadline) if naming else Result(job.id, "store")
+            )
             num_at_once = max(num_at_once, len(self._loading_ids))
         finally:
             self._loading_ids.discard(job.id)
@@ -110,33 +113,26 @@ class Transfers:
         self._were_late.append(now >= deadline)
         return msgspec.structs.replace(result, seconds=(now - started_at) / num_at_once)
 
-    def _plan_and_load(
-        self, job: LoadJob, prefix: str, older: Sequence[OlderPrefix], deadline: float
-    ) -> Result:
-        """A lookup in a distant store samples, so it may not have met the blocks that expire."""
-        planned = self._plan_load(job, prefix, older, deadline)
+    def _plan_and_load(self, job: LoadJob, naming: Naming, deadline: float) -> Result:
+        """A lookup in a distant store samples, so it may not have met those with other keys."""
+        planned = self._plan_load(job, naming, deadline)
         result = self._load_unless_expired(job, planned, deadline)
         if result.failure and self._store.backend.is_distant and not job.has_other_keys:
             job = msgspec.structs.replace(job, has_other_keys=True)
-            replanned = self._plan_load(job, prefix, older, deadline)
+            replanned = self._plan_load(job, naming, deadline)
             if _keys_of(replanned) != _keys_of(planned):
                 return self._load_unless_expired(job, replanned, deadline)
         return result
 
-    def _plan_load(
-        self, job: LoadJob, prefix: str, older: Sequence[OlderPrefix], deadline: float
-    ) -> list[Chunk]:
-        def are_absent(keys: list[str]) -> list[bool]:
-            found = self._store.exists(keys).wait(deadline)
-            return [outcome in (Outcome.ABSENT, Outcome.DAMAGED) for outcome in found]
-
+    def _plan_load(self, job: LoadJob, naming: Naming, deadline: float) -> list[Chunk]:
         planned: list[Chunk] = []
-        for whole in plan_chunks(job, self._layouts, prefix, divide_among_replicas=False):
-            if job.has_other_keys and self._store.backend.keeps_expiry:
-                stems = whole.keeping(are_absent(whole.pending_keys)).pending_keys
-                if copies := expiring.find_copies(self._store, stems, deadline):
-                    whole = expiring.renamed(whole, copies.live | copies.expired)
-            planned += use_older_keys(whole, prefix, older, are_absent)
+        for whole in plan_chunks(job, self._layouts, naming.prefix, divide_among_replicas=False):
+            copies = None
+            if job.has_other_keys and naming.may_have_copies:
+                found = self._store.exists(whole.pending_keys).wait(deadline)
+                lacking = whole.keeping(said in (Outcome.ABSENT, Outcome.DAMAGED) for said in found)
+                copies = naming.find_copies(lacking.pending_keys, deadline)
+            planned += naming.for_load(whole, copies) if copies else [whole]
         return planned
 
     def _load_unless_expired(
@@ -146,8 +142,6 @@ class Transfers:
         if job.has_other_keys and expiring.any_has_expired(planned):
             return Result(job.id, "expired")
         result = self._load(job, planned, deadline)
-        if job.retention.salt_tag and isinstance(self._store.backend, Tiers):  # which promote
-            self._erasures.take_back_soon(job, _keys_of(planned))
         if job.has_other_keys and expiring.any_has_expired(planned):
             return Result(job.id, "expired")
         return self._pin(job, planned, result)
@@ -198,14 +192,19 @@ class Transfers:
         listed = [key for key, outcome in lookups if outcome is Outcome.OK]
         self._store.hide(listed, "the store lists them, but a read finds nothing")
 
-    def _save(self, job: SaveJob, prefix: str, deadline: float) -> Result:
+    def _save(
+        self, job: SaveJob, prefix: str, older: Sequence[OlderPrefix], deadline: float
+    ) -> Result:
         """Write the job's objects that the store lacks or cannot read, and touch the others."""
         if refusal := self._why_not_to_save(job):
             return Result(job.id, refusal)
-        expires_ms = job.retention.expires_ms
+        if (naming := choose_naming(self._store, prefix, job.retention.salt_tag, older)) is None:
+            return Result(job.id, "store" if self._store.admits("put") else "breaker")
+        if naming.erasure.forbids(job.arrived_ms):
+            return Result(job.id, "erased")
         chunks: list[Chunk] = []
         kept: list[Chunk] = []
-        for whole in plan_chunks(job, self._layouts, prefix, divide_among_replicas=True):
+        for whole in plan_chunks(job, self._layouts, naming.prefix, divide_among_replicas=True):
             if not self._store.admits("put"):
                 return Result(job.id, "breaker")
             if time.monotonic() > deadline:
@@ -215,27 +214,24 @@ class Transfers:
             self._store.touch(stored.pending_keys, stored.select_pending(stored.used_ns))
             kept.append(stored)
             lacking = whole.keeping([key is None for key in stored.keys])
-            lacking = expiring.with_expiry(lacking, expires_ms)
-            chunks += [chunk for chunk in self._split(lacking) if any(chunk.keys)]
+            if (to_write := naming.for_save(lacking, job)) is None:
+                return Result(job.id, "store")
+            chunks += [chunk for each in to_write for chunk in self._split(each) if any(chunk.keys)]
         result = self._write(job.id, chunks, deadline)
-        if job.retention.salt_tag and self._erasures.take_back(job, _keys_of(chunks)):
+        naming.on_written()
+        if take_back(self._store, naming.erasure, _keys_of(chunks)):
             return Result(job.id, "erased")
         if self._prefixes:
             # The other replicas' blocks too, so that the rank that ends last orders them all.
-            planned = plan_chunks(job, self._layouts, prefix, divide_among_replicas=False)
-            named = (expiring.with_expiry(whole, expires_ms) for whole in planned)
+            planned = plan_chunks(job, self._layouts, naming.prefix, divide_among_replicas=False)
+            named = (expiring.with_expiry(whole, job.retention.expires_ms) for whole in planned)
             self._store.touch(*self._prefixes.extend(job.used_ns, named))
         return self._pin(job, kept + chunks, result)
 
     def _why_not_to_save(self, job: SaveJob) -> JobFailure | None:
-        if job.retention.expires_ms is not None and not self._store.backend.keeps_expiry:
+        if job.retention.expires_ms is not None and not self._store.backend.takes_expiring:
             return "no_expiry"
-        if job.retention.has_expired(time.time_ns()):
-            return "expired"
-        is_forbidden = self._erasures.forbid(job)
-        if is_forbidden is None:
-            return "store" if self._store.admits("put") else "breaker"
-        return "erased" if is_forbidden else None
+        return "expired" if job.retention.has_expired(time.time_ns()) else None
 
     def _find_stored(self, whole: Chunk, min_life_s: float) -> Chunk | None:
         """The objects that the store has, under the keys that they have. None if it cannot tell.
@@ -282,9 +278,7 @@ class Transfers:
                     failure = "full" if Outcome.FULL in outcomes else "store"
                     if Outcome.OK not in outcomes:
                         break
-                shards = chunk.layout.placement.local_shards
-                block_of_object = (block_id for block_id in chunk.block_ids for _ in shards)
-                written_block_ids.update(chunk.select_pending(block_of_object))
+                written_block_ids.update(chunk.select_pending(chunk.block_of_objects()))
         if failure is None and num_tried < sum(len(chunk.pending_keys) for chunk in chunks):
             failure = "timeout"
         return Result(job_id, failure, frozenset(written_block_ids))

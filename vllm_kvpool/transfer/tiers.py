@@ -19,6 +19,7 @@ from vllm_kvpool.backends.base import (
     address_of,
 )
 from vllm_kvpool.backends.expiry import split_expiry
+from vllm_kvpool.format.keys import is_older
 from vllm_kvpool.memory.buffers import BufferPool, Lease, aligned
 from vllm_kvpool.memory.device import Device
 from vllm_kvpool.metrics import Operation
@@ -72,7 +73,7 @@ class _Tier:
         self.is_open = True
 
     def takes(self, key: str) -> bool:
-        return self.store.backend.keeps_expiry or split_expiry(key) is None
+        return self.store.backend.takes_expiring or split_expiry(key) is None
 
     def get(self, keys: Sequence[str], into: Sequence[memoryview]) -> list[Outcome]:
         deadline = time.monotonic() + self.store.timeout("get").seconds
@@ -138,7 +139,6 @@ class Tiers(Backend):
         self._promotions: set[futures.Future[list[Outcome]]] = set()  # those under way
         self._lender = self._tiers[0].store
         self.lends_for_reads = self._lender.backend.lends_for_reads
-        self.keeps_expiry = any(store.backend.keeps_expiry for store in self.stores)
         self.keeps_pins = any(store.backend.keeps_pins for store in self.stores)
         self.is_distant = any(store.is_distant for store in stores)
         self._expected: dict[str, int] = {}  # the `used_ns` of keys that loads are about to read
@@ -146,6 +146,14 @@ class Tiers(Backend):
     @property
     def stores(self) -> list[GuardedStore]:
         return [tier.store for tier in self._tiers]
+
+    @property
+    def keeps_expiry(self) -> bool:  # type: ignore[override]  # a tier may learn it as it connects
+        return any(tier.store.backend.keeps_expiry for tier in self._tiers)
+
+    @property
+    def takes_expiring(self) -> bool:
+        return any(tier.store.backend.takes_expiring for tier in self._tiers)
 
     def degraded(self) -> bool:
         return any(tier.store.state is not StoreState.UP for tier in self._tiers)
@@ -166,7 +174,6 @@ class Tiers(Backend):
         for tier in self._tiers:
             if not tier.is_open:
                 tier.open(memory.size)
-        self.keeps_expiry = any(store.backend.keeps_expiry for store in self.stores)
 
     def exists(self, keys: Sequence[str]) -> list[Outcome]:
         answers: list[_Answer] = []
@@ -255,6 +262,10 @@ class Tiers(Backend):
         calls = [store.pin(keys, sizes, until_ms) for store in stores]
         return self._best(keys, _wait_for(keys, calls))
 
+    def pass_pins(self, keys: Sequence[str], heirs: Sequence[str]) -> list[Outcome]:
+        stores = [store for store in self.stores if store.backend.keeps_pins]
+        return self._best(keys, _wait_for(keys, [store.pass_pins(keys, heirs) for store in stores]))
+
     def expect(self, keys: Sequence[str], used_ns: Sequence[int]) -> None:
         """Say how to date the objects that a load promotes. Its touch comes too late for a tier
         that is full of objects with a bonus, and cannot give a bonus that is negative."""
@@ -280,7 +291,7 @@ class Tiers(Backend):
             tier.store.remove([key for key in served if answer.get(key) is Outcome.DAMAGED])
             bad = tier.store.hidden(list(served))  # which a put replaces
             keys = [key for key in served if answer.get(key) is Outcome.ABSENT or key in bad]
-            keys = list(filter(tier.takes, keys))
+            keys = [key for key in keys if tier.takes(key) and not is_older(key)]  # only read
             values = [served[key] for key in keys]
             dates = [self._expected.get(key, used_ns) for key in keys]
             call = tier.start_put(keys, values, dates, waits=False)

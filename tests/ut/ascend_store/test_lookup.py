@@ -40,7 +40,7 @@ def link(rank):
     assert not client.send(QUERY)
 
     def answer(query):
-        found = find(rank.store, [PREFIX], query.groups)
+        found = find(rank.store, PREFIX, query.groups)
         return Answer(query.id, found.present, time.monotonic(), found.failure)
 
     server = LookupServer(client.address, answer)
@@ -69,15 +69,8 @@ def test_a_block_is_present_only_with_all_of_its_shards(link, tmp_path):
 def test_a_long_miss_asks_the_store_about_few_keys(rank):
     rank.store.backend.calls.clear()
     hashes = job([0] * 5000, salt=b"new").groups[0].hashes
-    assert not any(find(rank.store, [PREFIX], [group(hashes)]).present[0])
+    assert not any(find(rank.store, PREFIX, [group(hashes)]).present[0])
     assert len(rank.store.backend.keys("exists")) == 64
-
-
-def test_older_keys_are_asked_for_only_where_the_present_ones_lack_a_block(rank):
-    rank.store.backend.calls.clear()
-    assert find(rank.store, [PREFIX, "older:"], [group(HASHES[:6])]).present == [bytes([1] * 6)]
-    assert all(key.startswith(PREFIX) for key in rank.store.backend.keys("exists"))
-    assert find(rank.store, ["newer:", PREFIX], [group()]).present == [bytes([1] * 6 + [0] * 2)]
 
 
 def test_a_sick_store_is_told_from_a_miss(link, rank):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from vllm_kvpool.ascend_store.messages import GroupQuery
 from vllm_kvpool.ascend_store.worker.presence import find
 from vllm_kvpool.backends import Backend, Context, Outcome
+from vllm_kvpool.format import keys
 from vllm_kvpool.transfer.guarded import GuardedStore
 
 NUM_BLOCKS = 8192  # 128k tokens, in the smallest blocks
@@ -36,8 +37,8 @@ class Distant(Backend):
         return [10**13 - 1 if self._find(stem) == EXPIRES else Outcome.ABSENT for stem in stems]
 
     def _find(self, key):
-        prefix, group, _, shard, block = key.split(":")
-        return prefix == self.prefix and self.has(int(group), int(shard), int(block, 16))
+        prefix, group, _, shard, block = key.rsplit(":", 4)
+        return prefix.startswith(self.prefix) and self.has(int(group), int(shard), int(block, 16))
 
 
 def look_up(
@@ -46,7 +47,7 @@ def look_up(
     num_windows=0,
     num_shards=8,
     num_blocks=NUM_BLOCKS,
-    prefixes="a",
+    is_older=False,
     keeps_expiry=False,
     is_exact=False,
 ):
@@ -56,10 +57,13 @@ def look_up(
         GroupQuery(number, [(0, num_shards)], 16, *blocks, needs_every_block=number == 0)
         for number in range(1 + num_windows)
     ]
-    with closing(GuardedStore(Distant(has, prefixes[-1]))) as store:
+    with closing(
+        GuardedStore(Distant(has, keys.OLDER_PREFIX if is_older else keys.PREFIX))
+    ) as store:
         store.backend.keeps_expiry = keeps_expiry
         store.open()
-        answer = find(store, [f"{prefix}:" for prefix in prefixes], groups, is_exact)
+        older = [keys.OlderPrefix(keys.pool_prefix("", "old"), "staged")] * is_older
+        answer = find(store, keys.pool_prefix("", "new"), groups, is_exact, older=older)
         return answer, store.backend.calls
 
 
@@ -68,11 +72,12 @@ def run(start, end, length=NUM_BLOCKS):
 
 
 @examples
-@given(st.integers(0, NUM_BLOCKS), st.sampled_from([1, 8, 32]), st.sampled_from(["a", "ba"]))
-def test_the_end_of_any_prefix_is_found_exactly(end, num_shards, prefixes):
-    answer, calls = look_up(lambda _, __, i: i < end, num_shards=num_shards, prefixes=prefixes)
+@given(st.integers(0, NUM_BLOCKS), st.sampled_from([1, 8, 32]), st.booleans())
+def test_the_end_of_any_prefix_is_found_exactly(end, num_shards, is_older):
+    answer, calls = look_up(lambda _, __, i: i < end, num_shards=num_shards, is_older=is_older)
     assert answer[:2] == ([run(0, end)], None)
-    assert len(calls) <= 8 and sum(calls) <= 50 * num_shards * len(prefixes)
+    assert len(calls) <= (19 if is_older else 8)  # then two calls at once, and one round more
+    assert sum(calls) <= 50 * num_shards * (1 + is_older)
 
 
 @examples
@@ -87,7 +92,7 @@ def test_so_is_the_end_of_one_that_goes_on_in_expiring_objects(one, other):
 
 
 def test_a_block_that_only_an_earlier_release_has_is_reported_as_such():
-    assert look_up(lambda *_: True, prefixes="ba")[0].has_other_keys
+    assert look_up(lambda *_: True, is_older=True)[0].has_other_keys
     assert not look_up(lambda *_: True, keeps_expiry=True)[0].has_other_keys
 
 

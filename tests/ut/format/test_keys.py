@@ -12,7 +12,6 @@ from vllm_kvpool.backends import expiring_key, split_expiry
 from vllm_kvpool.format import header, keys
 from vllm_kvpool.format.fingerprint import fingerprint
 from vllm_kvpool.format.keys import HashChain
-from vllm_kvpool.transfer.retention.erasure import mark_key
 
 SEED = keys.digest("", None, 0)
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -35,14 +34,14 @@ def test_keys_and_objects_of_format_1_stay_as_they_are():
     prefix = keys.pool_prefix("tenant", fingerprint({"weights": "w"}))
     key = keys.object_key(prefix, 0, 1, 2, block)
 
-    assert key == (
-        "kvp2:cea78de5:9050308e0274128aee00dae840dac6e0:0:1:2:"
+    assert keys.as_older(key) == (
+        "kvp1:cea78de5:9050308e0274128aee00dae840dac6e0:0:1:2:"
         "5a3aa1ae8f27c9ceab0ba30fa4fe50e9b38fb1c9125e741d0946e87fb14aa5ed"
     )
     assert tail.hex() == "6a7e639ec517301c4c37c63125d24532216c73bbaf3975085e3017c0016cb8b0"
     assert keys.pool_prefix("", "f", "adapter") == "kvp2:7b9ba173:b564bccf783eb310a5a15e115b666cd3:"
     assert (
-        hashlib.sha256(sealed(key, b"payload")).hexdigest()[:32]
+        hashlib.sha256(sealed(keys.as_older(key), b"payload")).hexdigest()[:32]
         == "88961e5fa950d08cc33f63fc84994950"
     )
 
@@ -138,8 +137,8 @@ def test_the_header_parser_takes_any_bytes(at, noise, length):
     assert isinstance(header.read_labels(value), header.Labels | None)
 
 
-def test_format_4_is_as_first_written():
-    """Never change these values: stored objects, and marks of erasure, would be orphaned."""
+def test_a_salts_tag_and_an_expiry_are_written_as_stored():
+    """Never change these values: stored objects would be orphaned."""
     tag = keys.salt_tag("sälz")
     plain = keys.object_key(keys.pool_prefix("", "f" * 32), 1, 2, 3, bytes(32))
     stem = keys.object_key(
@@ -149,5 +148,6 @@ def test_format_4_is_as_first_written():
     assert key == f"kvp2:7b9ba173:dccb2b3c9086d68f-{'f' * 32}:1:2:3:{'0' * 64}-until-1800000000000"
     assert keys.split_key(key) == (keys.split_key(plain)[0], tag)
     assert split_expiry(key) == (stem, 1_800_000_000_000)
-    assert list(map(keys.is_plain, (plain, stem, expiring_key(plain, 1)))) == [True, False, False]
-    assert mark_key(tag, 1_800_000_000_000) == "kvpool-erased:dccb2b3c9086d68f-until-1800086400000"
+    assert keys.split_key(keys.as_older(key)) == (keys.as_older(keys.split_key(plain)[0]), tag)
+    older = map(keys.as_older, (plain, stem, expiring_key(plain, 1)))
+    assert list(map(keys.may_hide_salt, (*older, plain))) == [True, False, False, False]

@@ -12,6 +12,7 @@ from vllm_kvpool.transfer.jobs import GroupBlocks
 class BlocksToSave(NamedTuple):
     groups: list[GroupBlocks]
     end_token: int
+    loaded_block_ids: list[int]  # those that came from the pool
 
     @property
     def num_blocks(self) -> int:
@@ -37,6 +38,7 @@ class SaveCursor:
         self._cache = cache
         self._max_end = max_end
         self._loaded = range(0)  # the tokens that came from the pool
+        self._saves_loaded = False
         self._final_states: set[int] = set()  # the token counts at which recurrent state is final
         self._pinned: dict[tuple[int, int], Any] = {}  # vLLM's blocks, by group and index
         self._move(saved_end=0, tail_end=None)
@@ -50,8 +52,10 @@ class SaveCursor:
         # The next save is due once `final_end` reaches this.
         self.due_end = due_end if due_end <= self._max_end else UNLIMITED
 
-    def on_load_started(self, tokens: range) -> None:
+    def on_load_started(self, tokens: range, *, save_again: bool = False) -> None:
+        """With `save_again`, saves cover these tokens too, since they may have older keys."""
         self._loaded = tokens
+        self._saves_loaded = save_again
         self.num_promised_tokens = tokens.stop
 
     def on_load_failed(self) -> None:
@@ -127,10 +131,14 @@ class SaveCursor:
 
     def _blocks_until(self, end_token: int) -> BlocksToSave:
         groups = []
+        loaded_ids: list[int] = []
         for group in self._cache.groups:
             usable = self._cache.usable_blocks(group, self._saved_end, end_token)
             block_ids = self._blocks(group, usable)
             indexes = [i for i in block_ids if self._is_worth_saving(group, i, end_token)]
+            if self._saves_loaded:
+                loaded = (i for i in indexes if self._was_loaded(group, i, end_token))
+                loaded_ids += [block_ids[i] for i in loaded]
             groups.append(
                 GroupBlocks(
                     group.number,
@@ -139,12 +147,17 @@ class SaveCursor:
                     hashes=self.identity.chain.select(group.block_size, indexes, end_token),
                 )
             )
-        return BlocksToSave(groups, end_token)
+        return BlocksToSave(groups, end_token, loaded_ids)
+
+    def _was_loaded(self, group: CacheGroup, index: int, end_token: int) -> bool:
+        block_start = index * group.block_size
+        block_end = min(block_start + group.block_size, end_token)
+        return self._loaded.start <= block_start and block_end <= self._loaded.stop
 
     def _is_worth_saving(self, group: CacheGroup, index: int, end_token: int) -> bool:
         block_start = index * group.block_size
         block_end = block_start + group.block_size
-        if self._loaded.start <= block_start and min(block_end, end_token) <= self._loaded.stop:
+        if not self._saves_loaded and self._was_loaded(group, index, end_token):
             return False
         if block_end > end_token and block_start == self.request.num_prompt_tokens - 1:
             return False  # a tail of only the last token, which every engine computes

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from vllm_kvpool.ascend_store.messages import GroupQuery
 from vllm_kvpool.ascend_store.worker.sampling import SampledLookup
 from vllm_kvpool.backends.base import Outcome
-from vllm_kvpool.format.keys import object_key
+from vllm_kvpool.format.keys import OlderPrefix, object_key, split_key
 from vllm_kvpool.metrics import LookupFailure
 from vllm_kvpool.sizes import cdiv
 from vllm_kvpool.transfer.breaker import StoreState
 from vllm_kvpool.transfer.guarded import GuardedStore
-from vllm_kvpool.transfer.retention.expiring import find_copies
+from vllm_kvpool.transfer.naming import Naming, choose_naming
 from vllm_kvpool.transfer.tiers import tier_stores
 
 # Each batch is larger than the last, so that a miss is cheap and a long hit takes few calls.
@@ -46,7 +46,7 @@ class _Notes:
 
 
 class _Batch(NamedTuple):
-    """What the store said of some blocks of one group, under the engine's own keys."""
+    """What the store said of some blocks of one group, under their usual keys."""
 
     first_position: int
     objects_per_block: int
@@ -61,19 +61,26 @@ class _Batch(NamedTuple):
 
 def find(
     store: GuardedStore,
-    prefixes: Sequence[str],
+    prefix: str,
     groups: list[GroupQuery],
     is_exact: bool = False,
     min_life_s: float = 0.0,
+    salt_tag: str = "",
+    older: Sequence[OlderPrefix] = (),
 ) -> Presence:
     """Takes at most the connect timeout, from now.
 
-    The first of `prefixes` is the engine's own. The others are asked only for what it lacks, and
-    after them the objects that have a time to live, with over `min_life_s` of it left.
+    An object that has a time to live counts if over `min_life_s` of it is left. `prefix`,
+    `salt_tag` and `older` are as for `choose_naming`.
     """
+    if not isinstance(prefix, str):  # TEMPORARY: until no caller gives a list
+        prefix, salt_tag = prefix[0], split_key(prefix[0])[1]
     deadline = time.monotonic() + store.timeout("exists").seconds
+    if (naming := choose_naming(store, prefix, salt_tag, older, deadline)) is None:
+        why = _why_no_answer(deadline) if store.admits("exists") else "breaker"
+        return Presence([b""] * len(groups), why, lacks_tier=_lacks_tier(store))
     if store.backend.is_distant and not is_exact:
-        lookup = SampledLookup(store, prefixes, deadline, min_life_s)
+        lookup = SampledLookup(naming, deadline, min_life_s)
         sampled = lookup.find(groups)
         return Presence(
             sampled,
@@ -92,7 +99,7 @@ def find(
         if hit_end_token is not None:
             num_blocks = bisect_left(group.indexes, cdiv(hit_end_token, group.block_size))
         flags = present[group.group]
-        cause = _find_in_group(store, prefixes, group, num_blocks, flags, notes, deadline)
+        cause = _find_in_group(naming, group, num_blocks, flags, notes, deadline)
         failure = cause or failure
         if failure not in (None, "unreadable"):
             break
@@ -107,8 +114,7 @@ def _lacks_tier(store: GuardedStore) -> bool:
 
 
 def _find_in_group(
-    store: GuardedStore,
-    prefixes: Sequence[str],
+    naming: Naming,
     group: GroupQuery,
     num_blocks: int,
     flags: bytearray,
@@ -116,6 +122,7 @@ def _find_in_group(
     deadline: float,
 ) -> LookupFailure | None:
     """Add the flags of the group's first `num_blocks` blocks, or fewer if a gap ends the search."""
+    store = naming.store
     objects = [(band, shard) for band, num_shards in group.bands for shard in range(num_shards)]
     batch_keys = FIRST_BATCH_KEYS
     unreadable: set[int] = set()  # positions in `flags`
@@ -124,46 +131,38 @@ def _find_in_group(
             return "breaker"
         batch_blocks = max(1, batch_keys // len(objects))
         hashes = group.hashes[len(flags) : min(num_blocks, len(flags) + batch_blocks)]
-        first_position = len(flags)
-        missing = dict(enumerate(hashes, first_position))  # by position in `flags`
-        for prefix in prefixes:
-            keys = [
-                object_key(prefix, group.group, band, shard, block_hash)
-                for block_hash in missing.values()
-                for band, shard in objects
-            ]
-            found = store.exists(keys).wait(deadline)
-            if set(found).isdisjoint((Outcome.OK, Outcome.ABSENT, Outcome.DAMAGED)):
-                return _why_no_answer(deadline)
-            if prefix == prefixes[0]:
-                flags += bytes(len(hashes))
-                own = _Batch(first_position, len(objects), keys, found)
-            num_missing = len(missing)
-            for position, at in zip(list(missing), range(0, len(keys), len(objects)), strict=True):
-                if found[at : at + len(objects)].count(Outcome.OK) == len(objects):
-                    flags[position] = 1
-                    del missing[position]
-                elif Outcome.DAMAGED in found[at : at + len(objects)]:
+        keys = [
+            object_key(naming.prefix, group.group, band, shard, block_hash)
+            for block_hash in hashes
+            for band, shard in objects
+        ]
+        found = store.exists(keys).wait(deadline)
+        if set(found).isdisjoint((Outcome.OK, Outcome.ABSENT, Outcome.DAMAGED)):
+            return _why_no_answer(deadline)
+        batch = _Batch(len(flags), len(objects), keys, found)
+        missing = []  # positions in `flags`
+        for position, at in enumerate(range(0, len(keys), len(objects)), len(flags)):
+            outcomes = found[at : at + len(objects)]
+            flags.append(outcomes.count(Outcome.OK) == len(objects))
+            if not flags[position]:
+                missing.append(position)
+                if Outcome.DAMAGED in outcomes:
                     unreadable.add(position)
-            notes.has_other_keys |= prefix != prefixes[0] and len(missing) < num_missing
-            if not missing:
-                break
-        if missing and store.backend.keeps_expiry:
-            positions = list(missing)
+        if missing and naming.may_have_copies:
             # Where a gap ends the hit, the first block alone shows whether to ask for the rest.
             num_first = 1 if group.needs_every_block and not notes.has_other_keys else len(missing)
-            for part in (positions[:num_first], positions[num_first:]):
-                if not _find_expiring(store, group, own, part, flags, notes, deadline):
+            for part in (missing[:num_first], missing[num_first:]):
+                if not _find_copies(naming, group, batch, part, flags, notes, deadline):
                     return _why_no_answer(deadline)
-                if not flags[positions[0]]:
+                if not flags[missing[0]]:
                     break
         batch_keys = min(BATCH_GROWTH * batch_keys, MAX_BATCH_KEYS)
     # Waiting does not bring such a block, as it may one that is absent.
     return "unreadable" if any(not flags[position] for position in unreadable) else None
 
 
-def _find_expiring(
-    store: GuardedStore,
+def _find_copies(
+    naming: Naming,
     group: GroupQuery,
     batch: _Batch,
     positions: Sequence[int],
@@ -171,10 +170,10 @@ def _find_expiring(
     notes: _Notes,
     deadline: float,
 ) -> bool:
-    """Flag the blocks that expiring objects make whole. False if the store did not answer."""
+    """Flag the blocks that copies make whole. False if the store did not answer."""
     lacking = {position: batch.lacking_keys(position) for position in positions}
     stems = [key for keys in lacking.values() for key in keys]
-    copies = find_copies(store, stems, deadline, notes.min_life_s)
+    copies = naming.find_copies(stems, deadline, notes.min_life_s)
     if copies is None:
         return False
     for position, keys in lacking.items():

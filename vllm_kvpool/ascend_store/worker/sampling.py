@@ -13,8 +13,7 @@ from vllm_kvpool.ascend_store.messages import GroupQuery
 from vllm_kvpool.backends.base import Outcome
 from vllm_kvpool.format.keys import object_key
 from vllm_kvpool.metrics import LookupFailure
-from vllm_kvpool.transfer.guarded import GuardedStore
-from vllm_kvpool.transfer.retention.expiring import find_copies
+from vllm_kvpool.transfer.naming import Naming
 
 MAX_ROUNDS = 12  # of one lookup. What is not found by then is missing
 ROUND_KEYS = 128  # what a store can be asked in the time of one round trip
@@ -44,28 +43,26 @@ _Search = Generator[list[_Question], list[bool], None]
 class SampledLookup:
     """One lookup, whose public attributes are those of `Presence`."""
 
-    def __init__(
-        self, store: GuardedStore, prefixes: Sequence[str], deadline: float, min_life_s: float
-    ) -> None:
+    def __init__(self, naming: Naming, deadline: float, min_life_s: float) -> None:
         self.failure: LookupFailure | None = None
         self.has_other_keys = False
         self.ends_at_expired = False
-        self._store = store
-        self._prefixes = prefixes
+        self._store = naming.store
+        self._naming = naming
         self._deadline = deadline
         self._min_life_s = min_life_s
         self._rounds_left = MAX_ROUNDS
-        self._asks_for_expiring = False  # which costs more, so only where other objects end
+        self._asks_for_copies = False  # which costs more, so only where other objects end
 
     def find(self, groups: Sequence[GroupQuery]) -> list[bytes]:
         flagged = [(group, bytearray(len(group.hashes))) for group in groups]
         whole = [(group, flags) for group, flags in flagged if group.needs_every_block]
         windows = [(group, flags) for group, flags in flagged if not group.needs_every_block]
         self._search(whole)
-        if self._store.backend.keeps_expiry:
-            self._asks_for_expiring = True
+        if self._naming.may_have_copies:
+            self._asks_for_copies = True
             self._search(whole)
-            self._asks_for_expiring = self.has_other_keys or not whole
+            self._asks_for_copies = self.has_other_keys or not whole
         gaps = [g.indexes[flags.index(0)] * g.block_size for g, flags in whole if 0 in flags]
         for group, flags in windows if gaps else ():  # no hit can reach past a gap
             del flags[bisect_left(group.indexes, min(gaps) // group.block_size) :]
@@ -91,7 +88,7 @@ class SampledLookup:
                     del asking[search]
 
     def _plan(self, group: GroupQuery, flags: bytearray, num_groups: int) -> _Search:
-        num_keys = max(1, ROUND_KEYS // (num_groups * len(self._prefixes)))
+        num_keys = max(1, ROUND_KEYS // (num_groups * self._naming.num_prefixes))
         num_blocks = num_keys // sum(num_shards for _, num_shards in group.bands)
         width = max(MIN_ROUND_BLOCKS, min(num_blocks, MAX_ROUND_BLOCKS))
         if group.needs_every_block:
@@ -103,23 +100,22 @@ class SampledLookup:
         if not self._store.admits("exists"):
             self.failure = "breaker"
             return None
-        blocks = [[question.keys(prefix) for prefix in self._prefixes] for question in questions]
-        keys = [key for block in blocks for copy in block for key in copy]
-        stems = [key for own, *_ in blocks for key in own] if self._asks_for_expiring else []
+        blocks = [question.keys(self._naming.prefix) for question in questions]
+        keys = [key for block in blocks for key in block]
+        stems = keys if self._asks_for_copies else []
         call = self._store.exists(keys)  # which runs beside the next one
-        copies = find_copies(self._store, stems, self._deadline, self._min_life_s)
+        copies = self._naming.find_copies(stems, self._deadline, self._min_life_s)
         found = dict(zip(keys, call.wait(self._deadline), strict=True))
         if copies is None or set(found.values()) <= {Outcome.FAILED, Outcome.ABANDONED}:
             self.failure = "timeout" if time.monotonic() >= self._deadline else "store"
             return None
         answers = []
-        for own, *older in blocks:
-            lacking = {key for key in own if found[key] is not Outcome.OK}
-            has_older = any(all(found[key] is Outcome.OK for key in copy) for copy in older)
-            is_present = has_older or lacking <= copies.live.keys()
+        for block in blocks:
+            lacking = {key for key in block if found[key] is not Outcome.OK}
+            is_present = lacking <= copies.live.keys()
             if is_present:
                 self.has_other_keys |= bool(lacking)
-            elif any(found[key] is Outcome.DAMAGED for copy in (own, *older) for key in copy):
+            elif any(found[key] is Outcome.DAMAGED for key in block):
                 self.failure = "unreadable"
             else:
                 self.ends_at_expired |= any(map(copies.is_too_old, lacking))

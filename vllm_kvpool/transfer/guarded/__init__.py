@@ -100,8 +100,6 @@ class GuardedStore:
         self._num_good_reads = 0
         self._unwritable_key = ""  # the first key of the latest put that failed
         self._buffers: BufferPool | None = None
-        # The keys of each get and put that has yet to end. Changes are atomic.
-        self._moves: dict[futures.Future[list[Outcome]], Sequence[str]] = {}
         self._slot_bytes = 0  # the size of the latest lease for a get
         self.spare: memoryview | None = None  # registered memory, for the store's identity alone
         self.moves_spans = False  # and so `spare` may be the device's
@@ -210,12 +208,6 @@ class GuardedStore:
             self._unreadable.on_failed(keys, is_retry=False)
             self._warn_of_unreadable(keys, reason)
 
-    def moves_under_way(self, keys: Sequence[str]) -> list["futures.Future[list[Outcome]]"]:
-        """The gets and puts of any of these keys that have yet to end, late ones included."""
-        wanted = set(keys)
-        moves = self._moves.copy().items()
-        return [call for call, named in moves if not call.done() and not wanted.isdisjoint(named)]
-
     def backlog_s(self) -> float:
         """How long from now the store may yet start a transfer that it has answered ABANDONED."""
         return self.backend.backlog_s() if isinstance(self.backend, ZeroCopyBackend) else 0.0
@@ -257,6 +249,10 @@ class GuardedStore:
             return [Outcome.ABSENT if outcome is Outcome.FULL else outcome for outcome in outcomes]
 
         return self._start("touch", _Batch(pin, keys, [sizes]))
+
+    def pass_pins(self, keys: Sequence[str], heirs: Sequence[str]) -> Call:
+        """Counts as a touch."""
+        return self._start("touch", _Batch(self.backend.pass_pins, keys, [heirs]))
 
     def borrow(self, keys: Sequence[str], sizes: Sequence[int], loans: dict[str, Loan]) -> Call:
         """Counts as a get. It adds to `loans`, which the caller gives back once the call has
@@ -358,9 +354,6 @@ class GuardedStore:
             future = lane.spawn(partial(self._invoke, operation, batch, flight, lease))
             if lease:
                 future.add_done_callback(partial(_end_call_if_cancelled, lease))
-            if operation in ("get", "put"):
-                self._moves[future] = batch.keys
-                future.add_done_callback(self._moves.pop)
         else:
             future = futures.Future()
             future.set_result([Outcome.FAILED] * len(batch.keys))

@@ -1,0 +1,30 @@
+"""The `Naming` of one lookup or job."""
+
+from collections.abc import Sequence
+
+from vllm_kvpool.format.keys import OlderPrefix, split_key
+from vllm_kvpool.transfer.guarded import GuardedStore
+from vllm_kvpool.transfer.naming.migrating import MigratingNaming
+from vllm_kvpool.transfer.naming.usual import Naming
+from vllm_kvpool.transfer.retention.erasure import find_erasure
+
+
+def choose_naming(
+    store: GuardedStore,
+    prefix: str,
+    salt_tag: str,
+    older: Sequence[OlderPrefix],
+    deadline: float | None = None,
+) -> Naming | None:
+    """From a request's `pool_prefix`. Only an engine with `migrate_from` has `older` ones.
+
+    For a salt it asks the store about erasures, and gives None if there is no answer.
+    """
+    if salt_tag:
+        prefix = split_key(prefix)[0]  # TEMPORARY: until no caller tags it
+    erasure = find_erasure(store, salt_tag, deadline)
+    if not erasure.is_known:
+        return None
+    if older and erasure.allows_older_keys:
+        return MigratingNaming(store, prefix, erasure, older)
+    return Naming(store, prefix, erasure)
