@@ -11,9 +11,9 @@ Operation = Literal["exists", "get", "put", "remove", "touch"]
 CallFailure = Literal["absent", "damaged", "full", "failed", "abandoned", "timeout"]
 JobFailure = Literal[
     "held_cap", "breaker", "timeout", "full", "store", "device", "adapter",
-    "expired", "no_expiry", "erased", "unchecked",
+    "expired", "no_expiry", "erased", "unchecked", "weights",
 ]  # fmt: skip
-LookupFailure = Literal["breaker", "timeout", "store", "unreadable", "adapter", "worker"]
+LookupFailure = Literal["breaker", "timeout", "store", "unreadable", "adapter", "worker", "weights"]
 HandoffResult = Literal["complete", "timeout", "dropped", "fingerprint", "prompt", "store", "pool"]
 # Why a request's hit ended where it did.
 Reason = Literal[

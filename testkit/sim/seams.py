@@ -17,6 +17,7 @@ from testkit.sim.engine.executor import Rank
 from vllm_kvpool import plugin
 from vllm_kvpool.ascend_store.engine import versions
 from vllm_kvpool.ascend_store.scheduler import inflight
+from vllm_kvpool.ascend_store.weights import rank
 from vllm_kvpool.ascend_store.worker import devices, formats_npu, tensors, worker
 from vllm_kvpool.backends import expiry
 from vllm_kvpool.memory.device import Device
@@ -123,6 +124,7 @@ def install():
     replace_everywhere(zmq, sockets.ZMQ)
     replace_everywhere(versions.worker_rank, _worker_rank)
     replace_everywhere(devices.open_device, lambda *_: LateDevice(Rank.building))
+    replace_everywhere(rank.find_worker, lambda: Rank.building.worker)
     replace_everywhere(tiers.open_backend, _open_backend)
     assert "cpu" in tensors.FORMATS
     tensors.FORMATS["cpu"] = formats_npu.describe_layer  # stock vLLM gets the NPU's tensors too

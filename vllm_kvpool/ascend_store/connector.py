@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from vllm_kvpool import config
 from vllm_kvpool.ascend_store import old_drivers, preflight
-from vllm_kvpool.ascend_store.engine import patches, support, versions
+from vllm_kvpool.ascend_store.engine import fingerprint, patches, support, versions
 from vllm_kvpool.ascend_store.engine.in_process import InProcessStepping
 from vllm_kvpool.ascend_store.engine.kv_cache import KVCache
 from vllm_kvpool.ascend_store.engine.versions import Request
@@ -19,6 +19,7 @@ from vllm_kvpool.ascend_store.idle import IdleScheduler, IdleWorker
 from vllm_kvpool.ascend_store.messages import Plan, Report
 from vllm_kvpool.ascend_store.prometheus import PoolPromMetrics, PoolStats
 from vllm_kvpool.ascend_store.scheduler.scheduler import PoolScheduler
+from vllm_kvpool.ascend_store.weights import live
 from vllm_kvpool.ascend_store.weights.hooks import Core
 from vllm_kvpool.ascend_store.worker import devices
 from vllm_kvpool.ascend_store.worker.load_errors import LoadErrors
@@ -236,6 +237,9 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         if is_first:  # which runs on the scheduler's host
             preflight.check_trace(settings, mistakes)
         mistakes.raise_any()
+        if not settings.is_idle:  # whose digests are made as the weights load
+            fingerprint.begin(vllm_config)
+            live.digest_before_cpu_packing()
 
     @classmethod
     def reserve_device_memory(cls, vllm_config: Any, transfer_config: dict[str, Any]) -> None:

@@ -21,6 +21,10 @@ from vllm_kvpool.transfer.breaker import StoreState
 from vllm_kvpool.transfer.identity.evidence import Reading, Suspicion
 from vllm_kvpool.transfer.jobs import LoadJob, Result, SaveJob
 
+# What the part `weights` starts with, unless it names one checkpoint.
+LIVE = "live"  # a digest of the ranks' memory
+MIXED = "mixed"  # the ranks have loaded different checkpoints
+
 
 def adapter_reference(lora_request: Any) -> bytes:
     """How jobs and queries name a LoRA adapter. Only the worker knows its content."""
@@ -55,6 +59,38 @@ class Hello(msgspec.Struct, frozen=True):
     test_key: str = ""  # of the object that it leaves in the store for another rank's self-test
 
 
+class Weights(NamedTuple):
+    """What some ranks compute with, as the fingerprint's parts `weights` and `draft`."""
+
+    parts: dict[str, str]
+    are_as_loaded: bool
+
+    @classmethod
+    def named_by_digest(cls, live_digest: str, *, are_as_loaded: bool) -> "Weights":
+        """For weights that no checkpoint's files name."""
+        return cls({"weights": f"{LIVE} {live_digest}"}, are_as_loaded)
+
+    @classmethod
+    def together(cls, ranks: Sequence["Weights"]) -> "Weights":
+        are_as_loaded = all(each.are_as_loaded for each in ranks)
+        if all(each.parts == ranks[0].parts for each in ranks):
+            return cls(ranks[0].parts, are_as_loaded)
+        names = [each.parts["weights"] for each in ranks]
+        kind = LIVE if any(name.startswith(LIVE) for name in names) else MIXED
+        all_parts = digest([each.parts for each in ranks]).hex()[:32]
+        return cls({"weights": f"{kind} {all_parts}"}, are_as_loaded)
+
+
+class WeightsCheck(NamedTuple):
+    """Asks each rank which weights it has."""
+
+    id: int
+    num_calls: int  # to the workers so far, of those that may write weights
+
+
+FIRST_CHECK = WeightsCheck(id=0, num_calls=0)  # is for those that it has loaded
+
+
 class SparseRow(NamedTuple):
     """A request that computes one token in this step, and attends to only part of its prompt."""
 
@@ -73,7 +109,7 @@ class Plan(KVConnectorMetadata):
     """One step's orders. Every rank reports each job exactly once."""
 
     lookup_address: str
-    fingerprint: str = ""  # empty, and no jobs, until every worker has said hello
+    fingerprint: str = ""  # empty, and no jobs, until every worker has named its weights
     loads: list[LoadJob] = field(default_factory=list)
     saves: list[SaveJob] = field(default_factory=list)  # their KV is final once this step has run
     engine_is_idle: bool = False  # no request is running, so a worker may wait a moment for a load
@@ -81,6 +117,7 @@ class Plan(KVConnectorMetadata):
     visits: Sequence[Visit] = ()  # for the first worker to add to the store's history
     runs_model: bool = False  # the step has tokens to compute
     test_keys: Sequence[str] = ()  # by rank, in one plan, once every rank has connected
+    weights_check: WeightsCheck | None = None  # in each plan until every rank has answered
     sparse: SparseStep | None = None  # on an engine with `sparse_decode`
 
 
@@ -93,6 +130,8 @@ class Report(KVConnectorWorkerMetadata):
     store_states: dict[int, StoreState] = field(default_factory=dict)  # by rank: changed, or DOWN
     samples: list[Samples] = field(default_factory=list)
     news: News | None = None  # from the first worker, of the store's history
+    weights: dict[int, tuple[int, Weights]] = field(default_factory=dict)  # by rank; a check's id
+    weights_were_written: bool = False  # by a call that the engine core has not seen
 
     def aggregate(self, other: "Report") -> "Report":
         return Report(
@@ -101,6 +140,8 @@ class Report(KVConnectorWorkerMetadata):
             self.store_states | other.store_states,
             self.samples + other.samples,
             self.news or other.news,
+            self.weights | other.weights,
+            self.weights_were_written or other.weights_were_written,
         )
 
 

@@ -152,6 +152,11 @@ class Settings:
         return not (self.loads or self.saves)
 
     @property
+    def hands_off(self) -> bool:
+        """Whether the engine is a prefiller or a decoder whose hand-offs go through the pool."""
+        return self.owns_handoff and self.role != "kv_both"
+
+    @property
     def opens_store(self) -> bool:
         """Whatever the model. Beside a sibling, one that cannot recompute may make it idle."""
         return self.saves or (self.loads and (self.must_load or not self.has_sibling_loader))

@@ -28,10 +28,6 @@ class Retention(NamedTuple):
     min_life_s: float = 0.0  # to its lookups and saves, a copy that expires sooner is not there
     arrived_ms: int = 0  # when its first server received it; expiry and erasure count from here
 
-    @property
-    def needs_format_4(self) -> bool:
-        return bool(self.salt_tag) or self.expires_ms is not None
-
     def has_expired(self, now_ns: int) -> bool:
         return self.expires_ms is not None and self.expires_ms <= now_ns // 1_000_000
 

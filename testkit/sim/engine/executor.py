@@ -3,7 +3,9 @@
 import pickle
 from collections import deque
 from functools import partial
+from types import SimpleNamespace
 
+import torch
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
@@ -22,13 +24,27 @@ def shipped(value):
     return pickle.loads(pickle.dumps(value))
 
 
+class Worker:
+    """What the pool sees of vLLM's worker: a model, whose one weight is the engine's number."""
+
+    def __init__(self, engine):
+        self._engine = engine
+        self._model = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
+        self._model.load_weights = lambda weights: None
+        self.model_runner = SimpleNamespace()
+
+    def get_model(self):
+        self._model.weight.fill_(self._engine.weights)
+        return self._model
+
+
 class Rank:
     building = None
 
     def __init__(self, engine, cache_config, pp_rank, tp_rank, memory):
         self.engine, self.pp_rank, self.tp_rank, self.memory = engine, pp_rank, tp_rank, memory
         self.inbox, self.outbox = deque(), deque()
-        self.connector = None
+        self.connector, self.worker = None, Worker(engine)
         self.scattered = 0  # blocks that the pool has written into
         if engine.config.kv_transfer_config:
             Rank.building = self
@@ -97,6 +113,7 @@ class Pending:
 
 class Executor:
     aggregator = None
+    is_sleeping = False
 
     def __init__(self, engine):
         self.engine, self.vllm_config = engine, engine.config
@@ -166,6 +183,14 @@ class Executor:
         if method == "profile_prefill_latency":  # in milliseconds, for the chunk of `args`
             return [10 + args[0] + args[0] ** 2 / 50]
         return []
+
+    def sleep(self, level):
+        self.collective_rpc("sleep", kwargs={"level": level})
+        self.is_sleeping = True
+
+    def wake_up(self, tags):
+        self.collective_rpc("wake_up", kwargs={"tags": tags})
+        self.is_sleeping = False
 
     def _ignore(self, *_):
         return []

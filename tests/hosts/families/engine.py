@@ -14,9 +14,9 @@ from testkit.npu.device_store import DeviceStore, device_pool
 from testkit.npu.mock_npu import mock_npu
 from testkit.npu.npu_rank import wait_until
 from testkit.npu.torch_on_mock import TorchOnMock
+from testkit.reports import greeted_by
 from vllm_kvpool import config
-from vllm_kvpool.ascend_store.messages import Plan, Report
-from vllm_kvpool.ascend_store.scheduler.workers import Workers
+from vllm_kvpool.ascend_store.messages import Plan
 from vllm_kvpool.ascend_store.worker import worker
 from vllm_kvpool.transfer.jobs import GroupBlocks, LoadJob, SaveJob
 
@@ -90,8 +90,7 @@ class Rank:
 class Engine:
     def __init__(self, ranks):
         self.ranks = ranks
-        self.workers = Workers(len(ranks), hello_timeout_s=60)
-        self.workers.on_report(Report(hellos=[rank.worker.report().hellos[0] for rank in ranks]))
+        self.workers = greeted_by(*(rank.worker.report().hellos[0] for rank in ranks))
         self.fingerprint = self.workers.fingerprint
         self._address = f"ipc://@kvpool-test-{uuid.uuid4().hex}"
 
@@ -116,7 +115,7 @@ class Engine:
 
 
 @contextmanager
-def pool(folder, *, sealed=False):
+def pool(folder, *, on_device=False):
     """Gives a function that starts an engine, whose `objects()` are the stored bytes.
 
     Make each `Model` before: this replaces torch.npu.
@@ -126,12 +125,12 @@ def pool(folder, *, sealed=False):
         npu = stack.enter_context(mock_npu())
         start = partial(_start_engine, stack, npu, settings)
         start.objects = lambda: [file.read_bytes() for file in folder.rglob("*.safetensors")]
-        if sealed:
-            on_device = stack.enter_context(device_pool())
-            start.objects = lambda: list(on_device().values())
+        if on_device:
+            stored = stack.enter_context(device_pool())
+            start.objects = lambda: list(stored().values())
             backend = mock.patch.object(worker, "open_backend", lambda _, at, __: DeviceStore(at))
             stack.enter_context(backend)
-            only_buffers = AssertionError("the store must see only the sealed buffers")
+            only_buffers = AssertionError("the store must see only the device buffers")
             stack.enter_context(
                 mock.patch.object(DeviceStore, "register_kv", side_effect=only_buffers)
             )

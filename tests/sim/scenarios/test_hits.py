@@ -84,15 +84,15 @@ def test_a_hit_ends_before_the_block_that_holds_another_image(world, other):
     assert world.serve(engine, ask).cached == 20
 
 
-@each(("on_reset", "cached"), [("isolate", 0), ("keep", 20)])
-def test_a_reset_during_a_save_isolates_only_that_engine(world, on_reset, cached):
+@each("on_reset", ["isolate", "keep"])
+def test_a_reset_during_a_save_loses_nothing(world, on_reset):
     engine, other = world.start(options={"on_reset": on_reset}), world.start()
     gate, reply = Gate(world, "put"), engine.add(ASK)
     world.until(lambda: reply.ended and gate.waiting)
     engine.scheduler.reset_prefix_cache(reset_connector=True)
     gate.opened.update(engine.ranks)
     world.settle()
-    assert world.serve(engine, ASK).cached == cached
+    assert world.serve(engine, ASK).cached == 20
     assert world.serve(other, ASK).cached == 20
 
 

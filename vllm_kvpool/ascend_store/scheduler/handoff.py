@@ -22,9 +22,6 @@ from vllm_kvpool.transfer.breaker import StoreState
 from vllm_kvpool.transfer.identity.evidence import Claim, Reading, Suspicion
 
 HINT_FIELD = "kvpool"
-# Follows the signature in a hint. A decoder of release 0.1.0, which cannot find such objects, then
-# sees another fingerprint, and does not wait for them.
-FORMAT_4 = " format 4"
 # A decoder asks again after an eighth of its wait so far, within these bounds.
 MIN_POLL_S = 0.001
 MAX_POLL_S = 0.05
@@ -35,9 +32,9 @@ EXPIRED_WAIT_S = 1.0  # for a prefiller to replace a block that has expired
 class Hint(msgspec.Struct, frozen=True):
     """From a prefiller, or a client posing as one. It decides only how long this request waits."""
 
-    fingerprint: str  # the prefiller's `Workers.signature`
+    fingerprint: str  # the prefiller's
     tokens: int | None  # the longest hit that the prefiller's saves make; None if it dropped them
-    prompt: str | None = None  # `Identity.prefix_digest` of those tokens; release 0.1 sends none
+    prompt: str | None = None  # `Identity.prefix_digest` of those tokens
     pool: Claim | None = None  # which stores the prefiller saves to, if it knows
 
 
@@ -98,15 +95,15 @@ class Handoffs:
 
     def hint(self, cursor: SaveCursor | None) -> Hint:
         """The prefiller's part: what it promises of a request that has finished."""
-        signature = self._workers.signature
+        fingerprint = self._workers.fingerprint
         store_takes_saves = self._workers.store_state < StoreState.NO_SAVES
         if not cursor or cursor.has_failed or not store_takes_saves:
-            return Hint(signature, None)
+            return Hint(fingerprint, None)
         identity, num_tokens = cursor.identity, cursor.num_promised_tokens
         if identity.retention.has_expired(time.time_ns()):
-            return Hint(signature, None)
+            return Hint(fingerprint, None)
         return Hint(
-            signature + FORMAT_4 if identity.retention.needs_format_4 else signature,
+            fingerprint,
             num_tokens,
             identity.prefix_digest(num_tokens),
             self._reading.claim() if self._reading else None,
@@ -120,7 +117,7 @@ class Handoffs:
         hint = wait.hint
         if wait.is_polling:
             return True
-        if not self._workers.can_load_from(hint.fingerprint.removesuffix(FORMAT_4)):
+        if hint.fingerprint != self._workers.fingerprint:
             self.end(wait, "fingerprint")
         elif hint.tokens is None:
             self.end(wait, "dropped")
@@ -154,7 +151,7 @@ class Handoffs:
         self._recorder.record(Metric.HANDOFF_WAIT_SECONDS, waited_s, result)
         reasons = {
             "fingerprint": f"the producer's fingerprint is {wait.hint.fingerprint[:80]!r} and this "
-            f"engine's is {self._workers.signature!r}; `kvpool doctor` compares their logs",
+            f"engine's is {self._workers.fingerprint!r}; `kvpool doctor` compares their logs",
             "dropped": "the producer dropped the save",
             "prompt": "the producer had other tokens, or another salt, adapter or image",
             "pool": "the pools differ: the identities kept in the producer's stores and in this "

@@ -248,7 +248,7 @@ class Lookups:
         handoff = lookup.handoff
         if handoff and answer.ends_at_expired:
             self._handoffs.on_expired(handoff)
-        is_hopeless = answer.failure in ("adapter", "breaker", "unreadable")
+        is_hopeless = answer.failure in ("adapter", "breaker", "unreadable", "weights")
         if handoff and not is_hopeless and lookup.num_hit_tokens < handoff.num_promised_tokens:
             # Only a query that went out after the deadline can show that the KV came too late.
             if lookup.asked_at < handoff.deadline and not answer.pools_differ:

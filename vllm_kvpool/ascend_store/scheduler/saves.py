@@ -168,7 +168,8 @@ class Saves:
         self._save(cursor, final_end)
         if cursor.due_end <= final_end:
             cursor.on_save_failed()
-            cause = "breaker" if self._workers.why_unusable(time.monotonic()) else "held_cap"
+            why_unusable = self._workers.why_unusable(time.monotonic())
+            cause = {None: "held_cap", "weights": "weights"}.get(why_unusable, "breaker")
             self._recorder.record(Metric.DROPPED_SAVES, 1, cause)
 
     def _save(self, cursor: SaveCursor, final_end: int) -> None:

@@ -55,14 +55,15 @@ class PoolScheduler:
         """
         self._is_sparse = is_sparse
         self.admission = AdmissionWindow(vllm_config, cache, running)
-        self.weights = WeightVersions(settings.on_reset, self._start_epoch)
+        num_ranks = vllm_config.parallel_config.world_size
+        self.weights = WeightVersions(settings.on_reset, num_ranks, self._start_over)
         self._vllm_config = vllm_config
         self._cache = cache
         self._settings = settings
         self._lookahead_tokens = versions.lookahead_tokens(vllm_config)
         self._preprocessing = preprocessing_digest(vllm_config)
         self._recorder = Recorder()
-        self._workers = Workers(vllm_config.parallel_config.world_size, settings.connect_timeout_s)
+        self._workers = Workers(num_ranks, settings.connect_timeout_s, self.weights)
         events = vllm_config.kv_events_config
         self._speeds = Speeds()
         self._inflight = InflightJobs(
@@ -89,11 +90,16 @@ class PoolScheduler:
 
     def has_pending_work(self) -> bool:
         """True while the engine must keep stepping with no request: a job is in flight, metrics
-        are unsent, or a worker has not said hello. Workers can report only in a step."""
-        return len(self._inflight) > 0 or self._has_unsent_metrics or self._workers.awaits_hellos
+        are unsent, or a worker has not said hello or named its weights. Workers can report only
+        in a step."""
+        return self._awaits_reports or self._workers.checks_weights
 
     def pending_work_ends_soon(self) -> bool:
-        return self.has_pending_work() and self._inflight.ends_soon()
+        return self._awaits_reports and self._inflight.ends_soon()
+
+    @property
+    def _awaits_reports(self) -> bool:
+        return len(self._inflight) > 0 or self._has_unsent_metrics or self._workers.awaits_hellos
 
     def frees_blocks_soon(self) -> bool:
         return self._inflight.frees_blocks_soon()
@@ -120,6 +126,8 @@ class PoolScheduler:
         if self._workers.awaits_hellos or self.admission.must_yield(request):
             return None
         tracked = self._track(request)
+        if self._workers.awaits_weights(is_handoff=self._is_handoff(tracked)):
+            return None
         tracked.num_local_tokens = num_local_tokens
         if request.num_preemptions != tracked.num_preemptions:
             tracked.phase = Phase.WAITING
@@ -172,6 +180,7 @@ class PoolScheduler:
         self._has_unsent_metrics = False  # vLLM takes them with this step's output
 
         plan = Plan(self._lookups.address, self._workers.fingerprint, runs_model=bool(scheduled))
+        plan.weights_check = self.weights.ask_in_step(runs_model=plan.runs_model)
         if plan.fingerprint:
             plan.test_keys = self._workers.take_test_keys()
             plan.older_fingerprints = self._workers.older_fingerprints
@@ -218,8 +227,9 @@ class PoolScheduler:
 
     def on_report(self, report: Report) -> None:
         state_before = self._workers.store_state
+        had_fingerprint = bool(self._workers.fingerprint)
         self._workers.on_report(report)
-        if report.hellos and self._workers.fingerprint:
+        if self._workers.fingerprint and not had_fingerprint:
             self._hit_rule().log()
         state_changed = self._workers.store_state is not state_before
         if state_changed or report.hellos:
@@ -244,18 +254,17 @@ class PoolScheduler:
         self._saves.unpin_all()
 
     def reset(self) -> None:
-        """vLLM resets its caches. The weights may have changed, so by default stop sharing."""
+        """vLLM resets its caches, and the connectors' too."""
         self._inflight.held_blocks.finish_local_reset()
-        self.weights.on_reset()
 
     def close(self) -> None:
         self._lookups.close()
         if self._trace:
             self._trace.close()
 
-    def _start_epoch(self, epoch: str) -> None:
-        """Give every request new keys."""
-        self._workers.epoch = epoch
+    def _start_over(self) -> None:
+        """Give every request new keys, and save nothing more of those that have KV."""
+        self._workers.make_fingerprint()
         for before in list(self._tracked.values()):
             self._forget(before)
             self._track(before.request).go_on_from(before)
@@ -266,7 +275,7 @@ class PoolScheduler:
         params = handoff.read_params(request)
         identity = identify(
             request,
-            self._workers.epoch,
+            self.weights.epoch,
             self._cache.hash_block_size,
             self._lookahead_tokens,
             hashes_media=versions.hashes_media(self._vllm_config),
@@ -285,6 +294,11 @@ class PoolScheduler:
         tracked = TrackedRequest(request, identity, params, fields, cursor, time.monotonic())
         self._tracked[request.request_id] = tracked
         return tracked
+
+    def _is_handoff(self, tracked: TrackedRequest) -> bool:
+        params, settings = tracked.params, self._settings
+        has_other_leg = params.remote_decode or params.hint is not None
+        return settings.hands_off or (settings.owns_handoff and has_other_leg)
 
     def _min_life_s(self, params: handoff.TransferParams) -> float:
         """The time that an expiring copy must have left, where its expiry could fail a request."""

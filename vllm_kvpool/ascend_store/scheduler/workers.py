@@ -1,4 +1,4 @@
-"""What the workers have said of themselves: their layers, and the state of their stores."""
+"""What the workers have said of themselves: their layers, their weights and their stores' state."""
 
 import json
 import logging
@@ -7,7 +7,8 @@ import time
 from collections import defaultdict
 from typing import cast
 
-from vllm_kvpool.ascend_store.messages import BandShards, Hello, Report
+from vllm_kvpool.ascend_store.messages import MIXED, BandShards, Hello, Report, Weights
+from vllm_kvpool.ascend_store.weights.versions import WeightVersions
 from vllm_kvpool.format.fingerprint import fingerprint, short_digest
 from vllm_kvpool.format.keys import ObjectFormat, OlderFingerprint
 from vllm_kvpool.metrics import LookupFailure
@@ -21,17 +22,18 @@ DOWN_NEWS_S = 1.0
 
 
 class Workers:
-    """Makes the engine's fingerprint from every worker's hello, and follows their breakers."""
+    """Makes the engine's fingerprint from what the workers say, and follows their breakers."""
 
-    def __init__(self, num_ranks: int, hello_timeout_s: float) -> None:
+    def __init__(self, num_ranks: int, hello_timeout_s: float, weights: WeightVersions) -> None:
         self.num_ranks = num_ranks
-        self.fingerprint = ""  # empty until every worker has said hello
+        self.fingerprint = ""  # empty until every worker has said hello and named its weights
         self.older_fingerprints: tuple[OlderFingerprint, ...] = ()  # most engines have none
         self.bands: dict[int, list[BandShards]] = defaultdict(list)  # by KV cache group
         self.allow_tails = False
         self.have_opaque_pages = False
         self.keep_expiry = True  # until a hello says otherwise
-        self.epoch = ""  # seeds every hash chain; `WeightVersions` changes it with the weights
+        self._weights = weights
+        self._parts: dict[str, str] = {}  # of the fingerprint, but for the weights'
         self._hello_timeout_s = hello_timeout_s
         self._hellos: dict[int, Hello] = {}  # by rank
         self._num_steps_without_hellos = 0
@@ -47,21 +49,17 @@ class Workers:
         return max(self._store_states.values(), default=StoreState.UP)
 
     @property
-    def signature(self) -> str:
-        """Equal on engines that can share KV."""
-        return self._sign(self.fingerprint)
-
-    def can_load_from(self, signature: str) -> bool:
-        """Whether this engine finds what an engine with that signature saves."""
-        older = [self._sign(each.fingerprint) for each in self.older_fingerprints]
-        return signature == self.signature or signature in older
-
-    def _sign(self, engine_fingerprint: str) -> str:
-        return f"{engine_fingerprint} {self.epoch}" if self.epoch else engine_fingerprint
+    def awaits_hellos(self) -> bool:
+        return not self._parts and not self._gave_up_on_hellos
 
     @property
-    def awaits_hellos(self) -> bool:
-        return not self.fingerprint and not self._gave_up_on_hellos
+    def checks_weights(self) -> bool:
+        """Whether an engine with no request should step for that."""
+        return bool(self._parts) and self._weights.needs_empty_steps
+
+    def awaits_weights(self, *, is_handoff: bool) -> bool:
+        """Whether a request should wait for the ranks to name their weights."""
+        return bool(self._parts) and self._weights.checks.makes_wait(is_handoff=is_handoff)
 
     def store_state_is_known(self, as_of: float) -> bool:
         """False if a store was down well before `as_of`, with no news since. A step tells."""
@@ -70,8 +68,10 @@ class Workers:
 
     def why_unusable(self, as_of: float) -> LookupFailure | None:
         """Why no load or save could succeed. Every rank must do its part of each."""
-        if not self.fingerprint:
+        if not self._parts:
             return "worker"
+        if self._weights.known is None:
+            return "weights"
         if self.store_state is StoreState.DOWN and self.store_state_is_known(as_of):
             return "breaker"
         return None
@@ -107,9 +107,33 @@ class Workers:
         self._hellos.update((hello.rank, hello) for hello in report.hellos)
         if report.hellos and len(self._hellos) == self.num_ranks:
             self._combine_hellos()
+        self._weights.checks.on_report(report)
+        if report.hellos or report.weights:
+            self.make_fingerprint()
+
+    def make_fingerprint(self) -> None:
+        """While the weights are in doubt it stays as it is, for the jobs from before."""
+        weights = self._weights.known
+        if weights is None or not self._parts:
+            return
+        parts = self._parts | weights.parts
+        if (version := self._weights.version) is not None:
+            parts["weight_version"] = json.dumps(version)[1:-1]
+        before, self.fingerprint = self.fingerprint, fingerprint(parts)
+        if self.fingerprint == before:
+            return
+        logger.info(
+            "kvpool fingerprint %s: %s", self.fingerprint, json.dumps(parts, sort_keys=True)
+        )
+        if parts["weights"].startswith(MIXED):
+            logger.warning(
+                "kvpool shares only with engines whose ranks differ in the same way, since these "
+                "ranks have loaded different weights. Give every node the same checkpoint"
+            )
+        self._find_older_fingerprints(parts, weights)
 
     def _parts_of_all_ranks(self) -> dict[str, str]:
-        """The first rank's parts, and one more if another rank has other weights or settings."""
+        """The first rank's parts, and one more if another rank has other settings."""
         parts = dict(self._hellos[0].fingerprint_parts)
         differences = {
             f"{name} on rank {rank}": value
@@ -121,7 +145,7 @@ class Workers:
             parts["other_ranks"] = short_digest([self.num_ranks, differences])
             logger.warning(
                 "kvpool shares only with engines whose ranks differ in the same way, since these "
-                "differ from rank 0: %s. Give every node the same checkpoint and environment",
+                "differ from rank 0: %s. Give every node the same environment",
                 ", ".join(differences),
             )
         return parts
@@ -136,19 +160,19 @@ class Workers:
         self.keep_expiry = all(hello.keeps_expiry for hello in self._hellos.values())
         self._test_keys = [self._hellos[rank].test_key for rank in sorted(self._hellos)]
         parts = self._parts_of_all_ranks()
-        older_parts: dict[str, str] = {}
-        for hello in self._hellos.values():
-            older_parts |= hello.older_parts
         parts["kv_format"] = ", ".join(sorted({name for band in bands for name in band.formats}))
         parts["shards"] = " ".join(f"{b.group}:{b.band}:{b.num_shards}" for b in bands)
         parts["layers"] = short_digest([band.layers_digest for band in bands])
         if cuts := sorted({f"{band.group}: {band.cut}" for band in bands if band.cut}):
             parts["cut"] = ", ".join(cuts)
-        self.fingerprint = fingerprint(parts)
-        logger.info(
-            "kvpool fingerprint %s: %s", self.fingerprint, json.dumps(parts, sort_keys=True)
-        )
-        if (released := parts | older_parts) != parts:
+        self._parts = parts
+
+    def _find_older_fingerprints(self, parts: dict[str, str], weights: Weights) -> None:
+        self.older_fingerprints = ()
+        older_parts: dict[str, str] = {}
+        for hello in self._hellos.values():
+            older_parts |= hello.older_parts
+        if weights.are_as_loaded and (released := parts | older_parts) != parts:
             older = fingerprint(released)
             object_format = cast(ObjectFormat, released["transfer"])
             self.older_fingerprints = (OlderFingerprint(older, object_format),)

@@ -3,25 +3,38 @@
 Every release pauses, resets, updates and resumes by separate calls, in whatever order the trainer
 makes them. The reset comes with the pause, and so before the update. From 0.27 there is also a
 version, which `finish_weight_update` sets by a further call once the workers have the weights.
-No connector hook tells of an update or a version. All calls run on the thread that schedules.
+No connector hook tells of any of these. All calls run on the thread that schedules.
 """
 
-import re
 import secrets
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from vllm_kvpool.ascend_store.engine.versions import Request
 
 SET_VERSION_RPC = "kvpool_set_weight_version"
-# The workers' methods that write weights: vLLM's own, and the usual names in trainers' extensions.
-_WRITES_WEIGHTS = re.compile(r"(update|load|reset)_weight|(start|finish)_(draft_)?weight_update")
+# The workers' methods that are known to leave the weights alone.
+_HARMLESS = frozenset(
+    """execute_model sample_tokens execute_dummy_batch take_draft_token_ids probe_forward
+    add_lora remove_lora pin_lora list_loras reset_mm_cache reset_encoder_cache
+    release_late_interaction_query_cache check_health synchronize_device shutdown profile
+    profile_prefill_latency set_metrics_level get_supported_tasks get_model_inspection
+    get_kv_connector_handshake_metadata notify_kv_cache_ready set_kv_cache_reclaimable
+    extend_kv_cache update_max_model_len save_sharded_state compute_weight_checksums
+    has_incomplete_weight_update supports_draft_weight_updates""".split()  # noqa: SIM905
+)
 _STALE_SALT = f"kvpool-stale-{secrets.token_hex(16)}-"  # no client can know it
 
 
 def has_stale_kv(request: Request) -> bool:
     """Whether the request had blocks when `Core.drop_cached_kv` was called."""
     return (request.cache_salt or "").startswith(_STALE_SALT)
+
+
+class Listener(Protocol):
+    def on_reset_or_resume(self) -> None: ...
+    def on_discard(self) -> None: ...
+    def on_worker_call(self, name: str) -> None: ...
+    def on_version(self, version: str) -> None: ...
 
 
 class Core:
@@ -31,40 +44,58 @@ class Core:
         self._core = engine_core
         self._scheduler = scheduler
 
-    def watch(
-        self,
-        on_discard: Callable[[], None],
-        on_update: Callable[[], None],
-        on_version: Callable[[str], None],
-    ) -> None:
-        """The first two come before each call that may discard or write weights, as it can fail."""
-        core = self._core
-        call_workers = core.collective_rpc
-        go_to_sleep = core.sleep
+    @property
+    def is_sleeping(self) -> bool:
+        """Or paused, which comes first."""
+        return bool(self._core.is_sleeping())
+
+    def watch(self, listener: Listener) -> None:
+        """It hears of a call to the workers beforehand, since one that fails can do half a job."""
+        self._watch_worker_calls(listener)
+        core, scheduler = self._core, self._scheduler
+        reset, set_pause_state = scheduler.reset_prefix_cache, scheduler.set_pause_state
         set_version = getattr(core, "set_weight_version", lambda version: None)
+
+        def reset_prefix_cache(*args: Any, **kwargs: Any) -> Any:
+            listener.on_reset_or_resume()
+            return reset(*args, **kwargs)
+
+        def pause_or_resume(pause_state: Any) -> None:
+            set_pause_state(pause_state)
+            if pause_state.name == "UNPAUSED":
+                listener.on_reset_or_resume()
 
         def set_weight_version(weight_version: str) -> None:
             set_version(weight_version)
-            on_version(str(weight_version))
+            listener.on_version(str(weight_version))
+
+        scheduler.reset_prefix_cache = reset_prefix_cache
+        scheduler.set_pause_state = pause_or_resume
+        core.set_weight_version = set_weight_version
+
+    def _watch_worker_calls(self, listener: Listener) -> None:
+        executor = self._core.model_executor
+        call_workers = executor.collective_rpc
 
         def collective_rpc(
-            method: Any, timeout: float | None = None, args: Any = (), kwargs: Any = None
+            method: Any,
+            timeout: float | None = None,
+            args: Any = (),
+            kwargs: Any = None,
+            *more: Any,
+            **options: Any,
         ) -> Any:
             if method == SET_VERSION_RPC:
-                return [core.set_weight_version(*args, **kwargs or {})]
-            name = method if isinstance(method, str) else getattr(method, "__name__", "")
-            if _WRITES_WEIGHTS.search(name):
-                on_update()
-            return call_workers(method, timeout, args, kwargs)
+                return [self._core.set_weight_version(*args, **kwargs or {})]
+            if method == "sleep" and (kwargs or {}).get("level", 1) >= 2:
+                listener.on_discard()
+            if not isinstance(method, str):
+                listener.on_worker_call(getattr(method, "__name__", ""))
+            elif method not in _HARMLESS:
+                listener.on_worker_call(method)
+            return call_workers(method, timeout, args, kwargs, *more, **options)
 
-        def sleep(level: int = 1, *args: Any, **kwargs: Any) -> Any:
-            if level >= 2:
-                on_discard()
-            return go_to_sleep(level, *args, **kwargs)
-
-        core.sleep = sleep
-        core.set_weight_version = set_weight_version
-        core.collective_rpc = collective_rpc
+        executor.collective_rpc = collective_rpc
 
     def drop_cached_kv(self) -> None:
         """Keep later requests from hitting any KV that the engine has now, or derives from it.

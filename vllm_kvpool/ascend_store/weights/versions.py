@@ -1,114 +1,134 @@
-"""Chooses the epoch, which seeds every key, after each reset, update and change of version.
+"""What `on_reset` means.
 
-                 on a reset    on an update                   on a new version
-isolate          a random one  a random one                   a random one
-keep                                                          the version's
-weight_version                 a random one, with no saves    the version's
+isolate         After a reset, a resume or a call to the workers, the pool is off until they have
+                checked their weights. The keys name the weights that they find.
+keep            The keys name the checkpoint and the version, on the operator's word.
+weight_version  The same, but from an update until its version is set, the pool is off.
 
-From a sleep that discards the weights until the next update or version, no policy saves.
+Under the last two, nothing is saved from a sleep that discards the weights until they are back.
 """
 
 import logging
-import secrets
+import re
 from collections.abc import Callable
-from functools import partial
 
 from vllm_kvpool.ascend_store.engine.versions import Request
+from vllm_kvpool.ascend_store.messages import Weights, WeightsCheck
+from vllm_kvpool.ascend_store.weights.checks import WeightChecks
 from vllm_kvpool.ascend_store.weights.hooks import SET_VERSION_RPC, Core, has_stale_kv
 from vllm_kvpool.config import OnReset
 from vllm_kvpool.format.keys import digest, text_bytes
-from vllm_kvpool.logs import ThrottledWarnings
 
 logger = logging.getLogger("vllm.kvpool")
 
-FIRST_VERSION = "default"  # vLLM's name for the checkpoint's own weights. Its epoch is empty
+FIRST_VERSION = "default"  # vLLM's name for the checkpoint's own weights
+# The workers' methods that write weights: vLLM's own, and the usual names in trainers' extensions.
+_UPDATE = re.compile(r"(update|load|reset)_weight|(start|finish)_(draft_)?weight_update")
 
 
 class WeightVersions:
-    """Follows one engine's weights, and calls `start_epoch` whenever its keys must change."""
+    """Follows one engine's weights. It calls `start_over` whenever the requests that are in the
+    engine may have KV of other weights, or must have other keys."""
 
-    def __init__(self, on_reset: OnReset, start_epoch: Callable[[str], None]) -> None:
+    def __init__(self, on_reset: OnReset, num_ranks: int, start_over: Callable[[], None]) -> None:
+        self.checks = WeightChecks(num_ranks, self._drop_cached_kv)
         self._policy = on_reset
-        self._tell_epoch = start_epoch
-        self._epoch = ""
+        self._start_over = start_over
+        self._core: Core | None = None
         self._are_discarded = False
         self._version: str | None = FIRST_VERSION  # None from an update until it gets a version
         self._stale_media: frozenset[str] = frozenset()  # encoded by the weights before these
-        self._warnings = ThrottledWarnings()
 
     def follow(self, core: Core) -> None:
-        core.watch(
-            self._on_discard, partial(self._on_update, core), partial(self._on_version, core)
-        )
+        self._core = core
+        core.watch(self)
+
+    @property
+    def known(self) -> Weights | None:
+        """None while the pool must be off."""
+        return None if self._version is None else self.checks.weights
+
+    @property
+    def version(self) -> str | None:
+        """The version that keys must name, if any."""
+        is_named = self._policy != "isolate" and self._version != FIRST_VERSION
+        return self._version if is_named else None
+
+    @property
+    def epoch(self) -> str:
+        """Seeds every hash chain, so a job names its own weights, whenever it reaches a rank."""
+        if self.version is not None:
+            return f"version {digest(text_bytes(self.version)).hex()[:32]}"
+        weights = self.checks.last_known
+        return "" if weights is None or weights.are_as_loaded else weights.parts["weights"]
+
+    @property
+    def needs_empty_steps(self) -> bool:
+        return self.checks.is_worth_empty_steps and not self._is_sleeping
+
+    def ask_in_step(self, *, runs_model: bool) -> WeightsCheck | None:
+        """A pause can let requests run to their end. The weights are then still there."""
+        if self.checks.is_open and (runs_model or not self._is_sleeping):
+            return self.checks.ask_in_step(runs_model=runs_model)
+        return None
 
     def may_save(self, request: Request) -> bool:
-        """Whether all of the request's KV will come from the weights that the epoch stands for."""
+        """Whether all of the request's KV will come from the weights that the keys name."""
         media = (feature.identifier for feature in request.mm_features)
         is_stale = has_stale_kv(request) or not self._stale_media.isdisjoint(media)
         return self._version is not None and not (is_stale or self._are_discarded)
 
-    def on_reset(self) -> None:
-        if self._policy == "isolate":
-            self._isolate()
+    # What `Core` hears.
 
-    def _on_discard(self) -> None:
+    def on_reset_or_resume(self) -> None:
+        if self._policy == "isolate":
+            self.checks.begin()
+
+    def on_discard(self) -> None:
         """A plain `wake_up` lets requests run before the weights are back."""
-        self._are_discarded = True
-        self._start_epoch(self._epoch)  # so that each request is asked `may_save` again
-        logger.info(
-            "kvpool saves nothing after this sleep until the weights are reloaded or get a version"
-        )
+        if self._policy != "isolate":
+            self._are_discarded = True
+            self._start_over()
+            logger.info(
+                "kvpool saves nothing after this sleep until the weights are reloaded or get a "
+                "version"
+            )
 
-    def _on_weights_back(self, core: Core) -> None:
-        if self._are_discarded:
-            self._are_discarded = False
-            self._drop_cached_kv(core)
-            self._start_epoch(self._epoch)
-
-    def _on_update(self, core: Core) -> None:
-        self._on_weights_back(core)
+    def on_worker_call(self, name: str) -> None:
         if self._policy == "isolate":
-            self._drop_cached_kv(core)
-            self._isolate()
-        elif self._policy == "weight_version" and self._version is not None:
+            self.checks.begin(follows_call=True)
+        if not _UPDATE.search(name):
+            return
+        # Under `isolate`, a long check would drop it too late for the requests that do not wait.
+        if self._policy == "isolate" or self._are_discarded:
+            self._are_discarded = False
+            self._drop_cached_kv()
+        if self._policy == "weight_version" and self._version is not None:
             self._version = None
-            self._start_epoch(_random_epoch())
+            self._start_over()
             logger.info(
                 "kvpool weight version is unknown, so the pool is off until the update gets one "
                 "from finish_weight_update, update_weight_version or %s",
                 SET_VERSION_RPC,
             )
 
-    def _on_version(self, core: Core, version: str) -> None:
-        self._on_weights_back(core)
-        if version == self._version:
+    def on_version(self, version: str) -> None:
+        if version == self._version and not self._are_discarded:
             return
         self._version = version
-        self._drop_cached_kv(core)
+        self._are_discarded = False
+        self._drop_cached_kv()
         if self._policy == "isolate":
-            self._isolate()
-            return
-        epoch = f"version {digest(text_bytes(version)).hex()[:32]}"
-        self._start_epoch("" if version == FIRST_VERSION else epoch)
-        logger.info("kvpool weight version is %r", version)
+            self.checks.begin()
+        else:
+            logger.info("kvpool weight version is %r", version)
 
-    def _drop_cached_kv(self, core: Core) -> None:
-        core.drop_cached_kv()
-        self._stale_media = core.encoded_media()
+    @property
+    def _is_sleeping(self) -> bool:
+        return self._core is not None and self._core.is_sleeping
 
-    def _start_epoch(self, epoch: str) -> None:
-        self._epoch = epoch
-        self._tell_epoch(epoch)
-
-    def _isolate(self) -> None:
-        """From now on, share with no other engine and with nothing that this one stored."""
-        self._start_epoch(_random_epoch())
-        self._warnings.warn(
-            "isolate",
-            "kvpool was reset, so this engine no longer shares KV with others; set on_reset to "
-            "keep if its weights do not change, or to weight_version if each update has a version",
-        )
-
-
-def _random_epoch() -> str:
-    return f"reset {secrets.token_hex(16)}"
+    def _drop_cached_kv(self) -> None:
+        if self._core:
+            self._core.drop_cached_kv()
+            self._stale_media = self._core.encoded_media()
+        self._start_over()

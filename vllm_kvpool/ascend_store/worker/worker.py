@@ -13,6 +13,7 @@ from vllm_kvpool.ascend_store import old_drivers
 from vllm_kvpool.ascend_store.engine import fingerprint, versions
 from vllm_kvpool.ascend_store.messages import Answer, Band, Hello, Plan, Query, Report
 from vllm_kvpool.ascend_store.rpc import LookupServer
+from vllm_kvpool.ascend_store.weights.rank import RankWeights
 from vllm_kvpool.ascend_store.worker import devices, presence, tensors
 from vllm_kvpool.ascend_store.worker.lora import Adapters
 from vllm_kvpool.ascend_store.worker.self_test.steps import SelfTest
@@ -87,6 +88,7 @@ class Worker:
                 "zero_copy cannot follow KV memory through sleep on this vLLM version; leave out "
                 "zero_copy, or --enable-sleep-mode"
             )
+        self._weights = RankWeights(vllm_config, settings, self._device, self._rank)
         self.adapters = Adapters()
         if vllm_config.lora_config:
             self.adapters.watch()
@@ -126,6 +128,7 @@ class Worker:
         if (hello := self._unsent_hello) is None:
             return
         self._unsent_hello = None
+        self._weights.start(self._report)
         bands, is_sound = self._build_and_test()
         assert self._transfers is not None
         tiers = tier_stores(self._store)
@@ -157,10 +160,11 @@ class Worker:
         # vLLM 0.23 does not ask for saves in a step with no forward, so some may be left over.
         self.start_saves()
         self._plan = plan
+        self._weights.begin_step(plan.weights_check)
         self._unstarted_saves = plan.saves
         if self._rank == 0 and self._lookup_server is None:
             self._lookup_server = LookupServer(plan.lookup_address, self._answer)
-            if self._settings.owns_handoff and self._settings.role != "kv_both":
+            if self._settings.hands_off:
                 self._identity.start_reading()
         if self._exchange:
             self._exchange.share(plan.visits)
@@ -209,6 +213,9 @@ class Worker:
             return None
         report = self._report
         self._report = Report()
+        if self._plan.weights_check:
+            self._weights.work(report, runs_model=self._plan.runs_model)
+        report.weights_were_written = self._weights.were_written
         state = self._store.health
         if state is not self._reported_state or state is StoreState.DOWN:
             report.store_states[self._rank] = state
@@ -305,7 +312,9 @@ class Worker:
         fence = self._device.fence()
         for job in jobs:
             self._running[job.id] = job
-            if prefix := self._key_prefix(self._plan.fingerprint, job.adapter):
+            if self._weights.were_written:
+                self._transfers.results.put(Result(job.id, "weights"))
+            elif prefix := self._key_prefix(self._plan.fingerprint, job.adapter):
                 start(job, tagged_prefix(prefix, job.retention.salt_tag), fence)
             else:
                 self._transfers.results.put(Result(job.id, "adapter"))
@@ -322,6 +331,8 @@ class Worker:
 
     def _answer(self, query: Query) -> Answer:
         """Runs on a lookup thread."""
+        if self._weights.were_written:
+            return Answer(query.id, [], time.monotonic(), "weights")
         prefix = self._key_prefix(query.fingerprint, query.adapter)
         if prefix is None or (query.adapter and self.adapters.files_have_changed(query.adapter)):
             return Answer(query.id, [], time.monotonic(), "adapter")

@@ -7,27 +7,10 @@ from dataclasses import replace
 
 from testkit.sim.engine import host
 from testkit.sim.model import Ask, Model, tokens
+from tests.sim.scenarios.fleet.training import hits, pause, write_weights
 from tests.sim.scenarios.support import ASK, PROMPT, Gate, each, pair, prefill
 
 VERSIONED = {"on_reset": "weight_version"}
-
-
-def pause(world, engine, *, clear_cache=True):
-    """A served engine steps until the pool's jobs have ended, and only then resets."""
-    engine.pause("PAUSED_ALL")
-    world.until(lambda: not engine.busy)
-    engine.core.pause_scheduler(mode="keep", clear_cache=clear_cache)
-
-
-def write_weights(engine, calls=("start_weight_update", "update_weights", "finish_weight_update")):
-    """A request that has blocks goes on from the old weights' KV, as it does with no pool."""
-    for method in calls:
-        engine.core.collective_rpc(method)
-    engine.weights += 1
-    with_blocks = engine.parked() | {request.request_id for request in engine.scheduler.running}
-    for name, reply in engine.replies.items():
-        if name not in with_blocks:
-            reply.states = reply.ask.states(engine.weights)
 
 
 def set_version(engine, version):
@@ -43,10 +26,6 @@ def update(world, engine, version):
     write_weights(engine)
     set_version(engine, version)
     engine.core.resume_scheduler()
-
-
-def hits(world, *engines, ask=ASK):
-    return [world.serve(engine, ask).cached for engine in engines]
 
 
 def test_a_fleet_shares_within_a_version_and_never_across(world):
@@ -150,24 +129,15 @@ def test_an_image_that_the_old_weights_encoded_is_not_saved(plain_world):
     assert hits(world, engine, engine, ask=old) == [0, 20]
 
 
-@each(("on_reset", "shared"), [("isolate", 0), ("keep", 20)])
-def test_under_any_policy_a_new_version_ends_the_hits_on_old_kv(plain_world, on_reset, shared):
+@each("on_reset", ["isolate", "keep"])
+def test_under_any_policy_a_new_version_ends_the_hits_on_old_kv(plain_world, on_reset):
     world = plain_world
     engines = [world.start(options={"on_reset": on_reset}, prefix_cache=True) for _ in range(2)]
     assert hits(world, *engines) == [0, 20]
     for engine in engines:
         write_weights(engine, calls=["a_method_that_the_pool_does_not_know"])
         set_version(engine, "1")
-    assert hits(world, *engines) == [0, shared]
-
-
-def test_by_default_an_update_with_no_reset_isolates_and_with_keep_it_does_not(plain_world):
-    world = plain_world
-    default, keeping = world.start(), world.start(options={"on_reset": "keep"})
-    assert hits(world, default) == [0]
-    write_weights(default)
-    keeping.core.collective_rpc("reload_weights")
-    assert hits(world, default, default, keeping) == [0, 20, 20]
+    assert hits(world, *engines) == [0, 20]
 
 
 def test_both_pools_of_a_multi_connector_hear_of_a_version(plain_world):
@@ -189,7 +159,7 @@ def test_a_decoder_waits_only_for_a_prefiller_of_its_own_version(plain_world):
     assert world.serve(consumer, prefill(world, producer, tokens(1, 22))).cached == 21
 
 
-def test_an_isolated_engine_saves_no_kv_of_its_old_weights_from_its_own_cache(plain_world):
+def test_an_engine_saves_no_kv_of_its_old_weights_from_its_own_cache(plain_world):
     world, engine = plain_world, plain_world.start(prefix_cache=True)
     assert hits(world, engine) == [0]
     write_weights(engine)
@@ -198,20 +168,19 @@ def test_an_isolated_engine_saves_no_kv_of_its_old_weights_from_its_own_cache(pl
     assert hits(world, engine) == engine.metrics["loaded_tokens"] == [20]
 
 
-@each("on_reset", ["weight_version", "keep", "isolate"])
+@each("on_reset", ["weight_version", "keep"])
 def test_nothing_is_saved_from_a_deep_sleep_until_the_weights_are_back(plain_world, on_reset):
     world = plain_world
     engine = world.start(options={"on_reset": on_reset}, prefix_cache=True)
-    engine.core.model_executor.sleep = lambda level: None
     engine.core.sleep(1)
-    engine.core.resume_scheduler()
+    engine.core.wake_up()
     assert hits(world, engine, ask=Ask(tokens(1, 22))) == [0]
     assert (num_puts := world.store.puts.total())
 
     engine.core.sleep(2)
     engine.weights += 1  # whatever the memory holds after it wakes
     early = engine.add(ASK)
-    engine.core.resume_scheduler()
+    engine.core.wake_up()
     world.settle()
     assert (early.ended, world.store.puts.total()) == ("answered", num_puts)
 

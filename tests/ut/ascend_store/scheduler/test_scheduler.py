@@ -9,6 +9,7 @@ from vllm.config import DeviceConfig, KVTransferConfig, VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import RequestStatus
 
+from testkit.reports import first_report
 from tests.ut.ascend_store.scheduler.engine_cache import FULL, EngineCache, request
 from vllm_kvpool import config
 from vllm_kvpool.ascend_store.messages import Answer, Band, Hello, Report
@@ -31,7 +32,7 @@ class Engine:
         self.num_queries = 0
         self.store = threading.Lock()  # which hangs while a test holds this
         self.server = LookupServer(self.step().lookup_address, self._answer)
-        self.pool.on_report(Report(hellos=[Hello(0, [Band(0, 0, 1, "layers", (), True)], {})]))
+        self.pool.on_report(first_report(Hello(0, [Band(0, 0, 1, "layers", (), True)], {})))
         self.step()
 
     def _answer(self, query):
