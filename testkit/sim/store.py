@@ -7,7 +7,6 @@ from collections import Counter
 from testkit.sim import loop
 from vllm_kvpool.backends.base import Backend, Context, Outcome, ZeroCopyBackend
 from vllm_kvpool.backends.file import FileBackend
-from vllm_kvpool.format import seal
 from vllm_kvpool.format.header import HEADER_BYTES
 from vllm_kvpool.transfer.guarded.probe import PROBE_KEY
 from vllm_kvpool.transfer.identity.objects import IDENTITY_KEY
@@ -186,7 +185,7 @@ class DeviceClient(Client, ZeroCopyBackend):
     """Reads and writes whatever memory it is pointed at. The oracle needs one head on each rank."""
 
     def choose_zero_copy(self, asked):
-        self._is_sealed = asked is None
+        self._has_headers = asked is None
         return True
 
     def register_kv(self, memory): ...
@@ -217,7 +216,7 @@ class DeviceClient(Client, ZeroCopyBackend):
         return self._call("get", keys, run, [_window(span) for value in spans for span in value])
 
     def _payload(self, value):
-        return seal.payload(value) if self._is_sealed else value
+        return super()._payload(value) if self._has_headers else value
 
 
 def _window(span):

@@ -334,11 +334,11 @@ class ZeroCopyBackend(Backend):
     def choose_zero_copy(self, asked: bool | None) -> bool:
         """Whether to move device memory, given the option (None if unset). Precedes `connect`.
 
-        It is KV itself only if `asked`, and otherwise sealed buffers. May raise `ConfigError`.
+        It is KV itself only if `asked`, and otherwise device buffers. May raise `ConfigError`.
         """
 
     def register_device_buffers(self, memory: Span) -> None:
-        """As `register`, for sealed buffers. They stay where they are while the engine sleeps."""
+        """As `register`, for device buffers. They stay where they are while the engine sleeps."""
         self.register(memory)
 
     def check_spans(self, num_spans: int) -> None:
