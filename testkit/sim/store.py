@@ -5,11 +5,14 @@ import math
 from collections import Counter
 
 from testkit.sim import loop
-from vllm_kvpool.backends.base import Backend, Context, Outcome, ZeroCopyBackend
+from vllm_kvpool.backends.base import Backend, Context, Entry, Outcome, ZeroCopyBackend
+from vllm_kvpool.backends.expiry import split_expiry
 from vllm_kvpool.backends.file import FileBackend
 from vllm_kvpool.format.header import HEADER_BYTES
+from vllm_kvpool.format.keys import salt_tag
 from vllm_kvpool.transfer.guarded.probe import PROBE_KEY
 from vllm_kvpool.transfer.identity.objects import IDENTITY_KEY
+from vllm_kvpool.transfer.retention import marks
 
 FAULTS = ("fail", "fail one", "raise", "slow", "hang", "abandon", "full")
 HANG_S = 15.0  # longer than the timeouts
@@ -61,11 +64,13 @@ class Store:
         self.link_bytes_per_s = math.inf  # all gets and puts share one link, a call at a time
         self._link_free_at = 0.0
         self.reaches_devices = False  # for the engines that start next, as on Mooncake's `ascend`
+        self.keeps_expiry = False  # for the engines that start next
         self.backlog_s = 0.0  # for which the bytes of an abandoned get wait in a queue
         self.unreadable = set()  # keys that are listed and fail to read, until they are removed
         self.hanging = set()  # (operation, key or None for all), until it is taken out
         self.num_hung_calls = Counter()  # by operation
         self.sizes = {}  # of the objects, by key, oldest first
+        self.marks = []  # their keys
         self.puts, self.gets, self.touches = Counter(), Counter(), Counter()  # by key
         self.writers = Counter()  # objects, by rank
 
@@ -87,6 +92,14 @@ class Store:
         for key in keys:
             self.sizes.pop(key, None)
             self.unreadable.discard(key)
+
+    def mark(self, salt):
+        """The first half of `kvpool clear --salt`. Removing the objects is left to the engines."""
+        now_ms = loop.TIME.time_ns() // 1_000_000
+        for tag in (salt_tag(salt), marks.ANY_SALT):
+            keys = marks.mark_keys(tag, now_ms, keeps_expiry=self.keeps_expiry)
+            self.backend.put(keys, [memoryview(bytearray(1))] * len(keys), [0] * len(keys))
+            self.marks += keys
 
     def lose_lender(self, keys):
         """Its objects fail to read. Later the store forgets those that nobody has replaced."""
@@ -121,6 +134,7 @@ class Client(Backend):
     def __init__(self, context, store, rank):
         super().__init__(context)
         self._store, self._rank = store, rank
+        self.keeps_expiry = store.keeps_expiry
 
     def _call(self, operation, keys, run, buffers=()):
         fault = self._store.fault(operation, keys, self._rank)
@@ -145,6 +159,23 @@ class Client(Backend):
 
     def exists(self, keys):
         return self._call("exists", keys, self._store.backend.exists)
+
+    def expiries(self, stems):
+        def find(stems):
+            keys = (*self._store.sizes, *self._store.marks)
+            latest = dict(sorted(filter(None, map(split_expiry, keys))))
+            return [latest.get(stem, Outcome.ABSENT) for stem in stems]
+
+        return self._call("exists", stems, find)
+
+    def remove_expired(self, as_of_ms):
+        """Removes none, so that a scenario shows that nothing reads them."""
+        return 0
+
+    def entries(self, prefix):
+        return (
+            Entry(*each) for each in list(self._store.sizes.items()) if each[0].startswith(prefix)
+        )
 
     def put(self, keys, values, used_ns):
         return self._call("put", keys, lambda keys: self._write(keys, values, used_ns), values)

@@ -30,14 +30,14 @@ def in_an_hour():
 class Prompt:
     """A request that arrives now. Equal names have equal tokens and KV."""
 
-    def __init__(self, name, num_blocks=4, *, salt="", namespace="", **retention):
+    def __init__(self, name, num_blocks=4, *, salt="", namespace="", fingerprint="f", **retention):
         self.block_ids = list(range(1, num_blocks + 1))
         self.kv = torch.rand(
             num_blocks, faulty.BLOCK, 2, 32, generator=torch.Generator().manual_seed(name)
         )
         self.job = faulty.job(self.block_ids, salt=f"{name} {salt}".encode())
-        self.retention = Retention(salt and keys.salt_tag(salt), **retention)
-        self.prefix = keys.tagged_prefix(keys.pool_prefix(namespace, "f"), self.retention.salt_tag)
+        self.retention = Retention(salt and keys.salt_tag(salt), arrived_ms=now_ms(), **retention)
+        self.prefix = keys.pool_prefix(namespace, fingerprint)
         self.arrived_ns = time.time_ns()
 
     def as_job(self, kind, **fields):
@@ -62,7 +62,8 @@ class Rank(faulty.Rank):
     def look_up(self, prompt, **how):
         (blocks,) = prompt.job.groups
         query = GroupQuery(0, [BandShards(0, 2)], faulty.BLOCK, blocks.indexes, blocks.hashes, True)
-        return presence.find(self.store, [prompt.prefix], [query], **how)
+        salt_tag = prompt.retention.salt_tag
+        return presence.find(self.store, prompt.prefix, [query], salt_tag=salt_tag, **how)
 
     def load(self, prompt, has_other_keys=True):
         self.kv.zero_()
@@ -102,7 +103,7 @@ class Pool(ExitStack):
         for name in self.names:
             backend = self.backend(name)
             backend.connect()
-            found.update(entry.key for entry in backend.entries(keys.PREFIX))
+            found.update(entry.key for each in keys.PREFIXES for entry in backend.entries(each))
             backend.close()
         return found
 

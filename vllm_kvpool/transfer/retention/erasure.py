@@ -100,23 +100,3 @@ def _expiries(tier: GuardedStore, deadline: float | None, stems: list[str]) -> l
     found: dict[str, int] = {}
     answers = zip(stems, tier.expiries(stems, found).wait(deadline), strict=True)
     return [found[stem] if outcome is Outcome.OK else outcome for stem, outcome in answers]
-
-
-class Erasures:
-    """Until runner.py calls the functions above."""
-
-    def __init__(self, store: GuardedStore) -> None:
-        self._store = store
-
-    def forbid(self, job) -> bool | None:
-        erasure = find_erasure(self._store, job.retention.salt_tag)
-        return erasure.forbids(job.arrived_ms) if erasure.is_known else None
-
-    def take_back(self, job, keys) -> bool:
-        return bool(self.forbid(job)) and take_back(
-            self._store, Erasure(job.retention.salt_tag), keys
-        )
-
-    def take_back_soon(self, job, keys) -> None: ...
-
-    def close(self) -> None: ...

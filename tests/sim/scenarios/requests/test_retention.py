@@ -4,25 +4,16 @@ import pytest
 
 from testkit.sim import loop
 from testkit.sim.model import PREFILL, Ask
-from testkit.sim.store import Client
 from tests.sim.scenarios.support import ASK, PROMPT, Gate, each, total
-from vllm_kvpool.backends import Outcome, split_expiry
-from vllm_kvpool.format.keys import salt_tag
-from vllm_kvpool.transfer.retention.erasure import mark_key
+from vllm_kvpool.backends import split_expiry
 
 STRICT = {"on_load_failure": "fail"}
 FOR_A_MINUTE = {"kvpool_ttl_s": 60}
 
 
 @pytest.fixture(autouse=True)
-def _keeps_expiry(monkeypatch):
-    def expiries(client, stems):
-        latest = dict(sorted(filter(None, map(split_expiry, client._store.sizes))))
-        return [latest.get(stem, Outcome.ABSENT) for stem in stems]
-
-    monkeypatch.setattr(Client, "keeps_expiry", True)
-    monkeypatch.setattr(Client, "expiries", expiries)
-    monkeypatch.setattr(Client, "remove_expired", lambda *_: 0)
+def _keeps_expiry(plain_world):
+    plain_world.store.keeps_expiry = True
 
 
 def now_ms():
@@ -70,11 +61,10 @@ def test_a_decoder_does_not_save_a_tenant_that_was_erased_during_the_prefill(pla
     producer, consumer = world.start(role="kv_producer", peer=peer), world.start(peer=peer)
     params = world.serve(producer, Ask(PROMPT, salt="alice", params=PREFILL)).params
     world.store.evict(*world.store.sizes)
-    mark = mark_key(salt_tag("alice"), now_ms())
-    world.store.replace(mark, memoryview(b"x"))
+    world.store.mark("alice")
     world.sleep(1)
     assert world.serve(consumer, Ask(PROMPT, 3, salt="alice", params=params)).ended == "answered"
-    assert list(world.store.sizes) == [mark]
+    assert not world.store.sizes
     assert total(consumer, "dropped_saves|erased")
 
 
