@@ -42,7 +42,8 @@ kvpool_module(_files csrc/files/module.cpp)
 find_package(Threads REQUIRED)
 target_link_libraries(_copy PRIVATE Threads::Threads)
 
-kvpool_module(_arena csrc/arena/module.cpp csrc/arena/arena.cpp csrc/arena/writer.cpp)
+kvpool_module(_arena csrc/arena/module.cpp csrc/arena/arena.cpp csrc/arena/writer.cpp
+  csrc/arena/stains.cpp)
 target_link_libraries(_arena PRIVATE Threads::Threads)
 
 kvpool_module(_acl csrc/acl/module.cpp csrc/acl/runtime.cpp)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 VERSION: int  # of the layout
 ALIGNMENT_BYTES: int  # of each object. A capacity is a multiple of it
+FOREVER_NS: int  # the `used_ns` of an object that is never evicted
 
 # In place of a record. All are negative.
 ABSENT: int
@@ -61,8 +62,17 @@ class Arena:
     def remove(self, keys: Sequence[str], timeout_s: float) -> int:
         """Zeroes the objects that nobody holds, and counts the keys that were stored."""
 
+    def leftovers(self) -> list[tuple[int, int, int]]:
+        """The record, offset and hash of each room that is not free and has no stored object."""
+
     def wipe_leftovers(self, timeout_s: float) -> None:
-        """Zero and free all room that has no stored object, and that nobody holds any more."""
+        """Zero and free those of the `leftovers` that nobody holds any more."""
+
+    def wipe_gaps(self, timeout_s: float) -> bool:
+        """Zero what eviction has freed until now, unless that room is among the `leftovers` again.
+
+        False if it must be called again, since a writer has lost track of that room meanwhile.
+        """
 
     def expiries(self, stems: Sequence[str]) -> list[int]:
         """The latest expiry that each stem is stored with, or ABSENT."""
@@ -74,6 +84,9 @@ class Arena:
         self, keys: Sequence[str], until_ns: int, max_share: float, timeout_s: float
     ) -> list[int]:
         """0, ABSENT, or NO_ROOM if pins would take more than that share of the bytes or records."""
+
+    def pass_pins(self, keys: Sequence[str], heirs: Sequence[str], timeout_s: float) -> None:
+        """Move each key's pin, if it has one, to its heir, if that is stored."""
 
     def pinned_bytes(self, now_ns: int) -> int: ...
     def entries(self, first_record: int, end_record: int) -> list[tuple[str, int]]:

@@ -187,7 +187,8 @@ uint64_t Arena::pinned_bytes(int64_t now_ns) const {
   uint64_t num_bytes = 0;
   for (Id id = kFirstObject, end = end_id(); id < end; ++id) {
     const Record& each = record(id);
-    if (each.state == State::kStored && each.used_ns > kPinned + now_ns) num_bytes += each.size;
+    const bool is_pinned = each.used_ns > kPinned + now_ns && each.used_ns != kForever;
+    if (each.state == State::kStored && is_pinned) num_bytes += each.size;
   }
   return num_bytes;
 }

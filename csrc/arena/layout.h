@@ -1,9 +1,11 @@
-// The bytes of an arena, which docs/memory-backend.md describes. Any change here needs a new
-// kVersion. All zeros are a valid empty table, so a new file needs only its header.
+// The bytes of an arena, which docs/memory-backend.md describes. A change that an earlier release
+// would misread needs a new kVersion. All zeros are a valid empty table, so a new file needs only
+// its header.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
+#include <bitset>
 #include <cstddef>
 #include <cstdint>
 
@@ -18,6 +20,8 @@ constexpr uint64_t kPartAlignment = 64 << 10;  // A whole number of pages on any
 
 // A pinned object's `used_ns` is this plus the time at which its pin ends, so it is evicted last.
 constexpr int64_t kPinned = int64_t{1} << 62;
+// The `used_ns` of an object that is never evicted. It is no pin, and takes none of their share.
+constexpr int64_t kForever = INT64_MAX;
 
 // A record's number.
 using Id = uint32_t;
@@ -28,15 +32,44 @@ constexpr Id kFirstObject = 2;
 // A record goes through these in order, and may skip kStored.
 enum class State : uint32_t { kFree, kWriting, kStored, kRetired };
 
+// How far the last writer left what is derived up to date.
+enum class Soundness : uint32_t {
+  kUnsound,        // It is still at work, or has died.
+  kWithoutStains,  // It was of release 0.1.0, which keeps no account of them.
+  kSound,
+};
+
 struct Header {
   std::atomic<uint64_t> magic;  // Written last.
   uint64_t version;
   uint64_t capacity;
-  std::atomic<Id> end_id;          // No record from here on has ever been used.
-  std::atomic<uint32_t> is_sound;  // 0 while a writer is changing what is derived.
+  std::atomic<Id> end_id;  // No record from here on has ever been used.
+  std::atomic<Soundness> soundness;
   // Derived from the records:
   uint64_t free_bytes;
   Id first_free, gaps_root, ages_root;
+};
+
+// The offsets between which a gap may have bytes that are not zero. See stains.cpp.
+struct Stain {
+  uint64_t begin, end;
+  uint64_t since_wipe;  // How many wipes had begun when its oldest part was freed.
+
+  bool is_empty() const { return begin >= end; }
+  Stain joined(const Stain& other) const {
+    if (is_empty() || other.is_empty()) return is_empty() ? other : *this;
+    return {std::min(begin, other.begin), std::max(end, other.end),
+            std::min(since_wipe, other.since_wipe)};
+  }
+};
+
+constexpr uint64_t kNumStainGroups = 1 << 14;
+
+struct StainIndex {
+  uint64_t num_wipes;  // That have begun.
+  uint64_t are_lost;   // Unless this is 0, any gap may be stained all over.
+  // The records in equal runs. A run's bit is set if a stained gap may follow one of them.
+  std::bitset<kNumStainGroups> groups;
 };
 
 // The truth about one object. Its place and key change only while it is kFree, except that
@@ -71,6 +104,7 @@ struct Bucket {
 
 static_assert(sizeof(Header) == 56 && sizeof(Record) == 272 && sizeof(Links) == 40 &&
               sizeof(Bucket) == 64 && std::atomic<uint64_t>::is_always_lock_free);
+static_assert(sizeof(Stain) <= kObjectAlignment && sizeof(StainIndex) == 2064);
 
 constexpr uint64_t round_up(uint64_t size, uint64_t unit) { return (size + unit - 1) / unit * unit; }
 
@@ -85,7 +119,7 @@ struct Layout {
         end(data + round_up(capacity, kPartAlignment)) {}
 
   const uint64_t num_records, num_buckets;
-  const uint64_t buckets = 4096, records, links, data, end;
+  const uint64_t stains = 64, buckets = 4096, records, links, data, end;
 };
 
 }  // namespace kvpool::arena

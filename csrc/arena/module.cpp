@@ -7,6 +7,7 @@
 
 #include <stdexcept>
 #include <system_error>
+#include <thread>
 
 #include "arena/arena.h"
 #include "arena/writer.h"
@@ -84,17 +85,37 @@ size_t remove_keys(Arena& arena, const Keys& keys, double timeout_s) {
   return num_removed;
 }
 
-void wipe_leftovers(Arena& arena, double timeout_s) {
-  std::vector<Id> unstored, to_wipe;
+std::vector<std::tuple<Id, uint64_t, uint64_t>> leftovers(const Arena& arena) {
+  std::vector<std::tuple<Id, uint64_t, uint64_t>> found;
   for (Id id = kFirstObject, end = arena.end_id(); id < end; ++id) {
-    const State state = arena.record(id).state;
-    if (state == State::kRetired || state == State::kWriting) unstored.push_back(id);
+    const Record& record = arena.record(id);
+    const State state = record.state;
+    if (state == State::kRetired || state == State::kWriting) {
+      found.emplace_back(id, record.offset, record.hash);
+    }
   }
-  if (!unstored.empty()) {
+  return found;
+}
+
+void wipe_leftovers(Arena& arena, double timeout_s) {
+  std::vector<Id> to_wipe;
+  if (const auto found = leftovers(arena); !found.empty()) {
     Writer writer(arena, Seconds(timeout_s));
-    for (const Id id : unstored) writer.take_leftover(id, to_wipe);
+    for (const auto& each : found) writer.take_leftover(std::get<0>(each), to_wipe);
   }
   wipe_and_free(arena, to_wipe, timeout_s);
+}
+
+bool wipe_gaps(Arena& arena, double timeout_s) {
+  const uint64_t wipe = Writer(arena, Seconds(timeout_s)).begin_wipe();
+  while (true) {
+    std::vector<Id> to_wipe;
+    const WipeProgress progress = Writer(arena, Seconds(timeout_s)).take_stains(wipe, to_wipe);
+    wipe_and_free(arena, to_wipe, timeout_s);
+    if (progress != WipeProgress::kUnfinished) return progress == WipeProgress::kFinished;
+    // It was zeroed under the lock, for which other processes poll.
+    if (to_wipe.empty()) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
 }
 
 std::vector<std::pair<std::string, uint64_t>> entries(Arena& arena, Id first, Id end) {
@@ -138,6 +159,12 @@ std::vector<int64_t> pin(Arena& arena, const Keys& keys, int64_t until_ns, doubl
   return codes;
 }
 
+void pass_pins(Arena& arena, const Keys& keys, const Keys& heirs, double timeout_s) {
+  if (heirs.size() != keys.size()) throw std::invalid_argument("each key needs one heir");
+  Writer writer(arena, Seconds(timeout_s));
+  for (size_t i = 0; i < keys.size(); ++i) writer.pass_pin(keys[i], heirs[i]);
+}
+
 template <void (Arena::*method)(Id)>
 void for_each(Arena& arena, const std::vector<Id>& records) {
   for (const Id id : records) (arena.*method)(id);
@@ -162,6 +189,7 @@ NB_MODULE(_arena, m) {
   nb::register_exception_translator(raise_os_error);
   m.attr("VERSION") = kVersion;
   m.attr("ALIGNMENT_BYTES") = kObjectAlignment;
+  m.attr("FOREVER_NS") = kForever;
   m.attr("ABSENT") = kAbsent;
   m.attr("NEEDLESS") = kNeedless;
   m.attr("NO_ROOM") = kNoRoom;
@@ -188,6 +216,9 @@ NB_MODULE(_arena, m) {
       .def("pinned_bytes", &Arena::pinned_bytes, "now_ns"_a, Unlocked())
       .def("pin", pin, "keys"_a, "until_ns"_a, "max_share"_a, "timeout_s"_a, Unlocked())
       .def("reserve", reserve, "keys"_a, "sizes"_a, "used_ns"_a, "timeout_s"_a, Unlocked())
+      .def("pass_pins", pass_pins, "keys"_a, "heirs"_a, "timeout_s"_a, Unlocked())
+      .def("leftovers", leftovers, Unlocked())
+      .def("wipe_gaps", wipe_gaps, "timeout_s"_a, Unlocked())
       .def("wipe_leftovers", wipe_leftovers, "timeout_s"_a, Unlocked())
       .def("remove", remove_keys, "keys"_a, "timeout_s"_a, Unlocked());
 }

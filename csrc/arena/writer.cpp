@@ -21,6 +21,10 @@ constexpr std::chrono::microseconds kFirstPause(20), kLongestPause(2000);
 
 uint64_t room_for(uint64_t size) { return round_up(std::max<uint64_t>(size, 1), kObjectAlignment); }
 
+int64_t now_ns() {
+  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
 [[noreturn]] void time_out() {
   throw std::system_error(ETIMEDOUT, std::generic_category(),
                           "another process keeps the arena's lock, and may be frozen");
@@ -31,6 +35,7 @@ uint64_t room_for(uint64_t size) { return round_up(std::max<uint64_t>(size, 1), 
 Writer::Writer(Arena& arena, std::chrono::duration<double> timeout)
     : arena_(arena),
       header_(arena.header()),
+      stains_(*arena.part<StainIndex>(arena.layout_.stains)),
       links_(arena.part<Links>(arena.layout_.links)),
       gaps_(header_.gaps_root, links_, &Links::gap),
       ages_(header_.ages_root, links_, &Links::age),
@@ -44,7 +49,9 @@ Writer::Writer(Arena& arena, std::chrono::duration<double> timeout)
     pause = std::min(2 * pause, kLongestPause);
   }
   try {
-    if (!header_.is_sound.exchange(0)) rebuild();
+    const Soundness found = header_.soundness.exchange(Soundness::kUnsound);
+    if (found != Soundness::kSound && header_.end_id > kFirstObject) stains_.are_lost = true;
+    if (found == Soundness::kUnsound) rebuild();
     end_due_pins();
   } catch (...) {
     arena.unlock(Arena::kWritersByte);
@@ -53,7 +60,7 @@ Writer::Writer(Arena& arena, std::chrono::duration<double> timeout)
 }
 
 Writer::~Writer() {
-  if (!std::uncaught_exceptions()) header_.is_sound = 1;
+  if (!std::uncaught_exceptions()) header_.soundness = Soundness::kSound;
   arena_.unlock(Arena::kWritersByte);
 }
 
@@ -118,19 +125,17 @@ Reservation Writer::reserve_one(std::string_view key, uint64_t size, int64_t use
     }
   }
 
-  const uint64_t offset = end_of(before), hash = Arena::hash_of(key);
+  const Stain stain = lift_stain(before);
   const Id id = take_free_record();
   Record& record = arena_.record(id);
-  record.offset = offset;
-  record.size = size;
+  place(id, key, end_of(before), size);
+  zero_padding(id);
   record.used_ns = used_ns;
-  record.hash = hash;
-  record.key_size = key.size();
-  std::memcpy(record.key, key.data(), key.size());
   batch_.insert(id);
-  take_entry(hash) = id;
+  take_entry(record.hash) = id;
   record.state = State::kWriting;
   link(id, before);
+  put_stain(id, stain);
   return {Reservation::kReserved, id};
 }
 
@@ -172,7 +177,7 @@ std::vector<PinResult> Writer::pin(const std::vector<std::string>& keys, int64_t
     ++new_records;
   }
   const bool fits = !new_records || pins_fit(new_bytes, new_records, max_share);
-  const int64_t pinned_ns = kPinned + std::clamp<int64_t>(until_ns, 0, kPinned - 1);
+  const int64_t pinned_ns = kPinned + std::clamp<int64_t>(until_ns, 0, kForever - kPinned - 1);
   std::vector<PinResult> results;
   for (size_t i = 0; i < keys.size(); ++i) {
     if (ids[i] == kNone) {
@@ -188,10 +193,16 @@ std::vector<PinResult> Writer::pin(const std::vector<std::string>& keys, int64_t
   return results;
 }
 
+void Writer::pass_pin(std::string_view key, std::string_view heir) {
+  const Id from = arena_.find(key), to = arena_.find(heir);
+  if (from == kNone || to == kNone || from == to || age_of(from) < kPinned) return;
+  arena_.touch(heir, arena_.record(from).used_ns.exchange(now_ns()));
+  for (const Id id : {from, to}) ages_.move(id, age_of(id));
+}
+
 // An object then counts as last used when its pin ended. The tree has pins in order of their ends.
 void Writer::end_due_pins() {
-  const auto since_epoch = std::chrono::system_clock::now().time_since_epoch();
-  const int64_t due = kPinned + std::chrono::nanoseconds(since_epoch).count();
+  const int64_t due = kPinned + now_ns();
   for (Id id; (id = ages_.first_after(kPinned)) != kNone && ages_.rank(id) <= due;) {
     std::atomic<int64_t>& used_ns = arena_.record(id).used_ns;
     if (used_ns >= kPinned && used_ns <= due) used_ns -= kPinned;
@@ -200,7 +211,7 @@ void Writer::end_due_pins() {
 }
 
 bool Writer::pins_fit(uint64_t num_bytes, uint64_t num_records, double max_share) const {
-  for (Id id = ages_.first_after(kPinned); id != kNone;
+  for (Id id = ages_.first_after(kPinned); id != kNone && ages_.rank(id) != kForever;
        id = ages_.first_after(ages_.rank(id), id)) {
     num_bytes += arena_.record(id).size;
     ++num_records;
@@ -218,6 +229,16 @@ uint64_t Writer::gap_after(Id id) const {
   return (next == kOrigin ? arena_.capacity() : arena_.record(next).offset) - end_of(id);
 }
 
+// The record is free, and stays so.
+void Writer::place(Id id, std::string_view key, uint64_t offset, uint64_t size) {
+  Record& record = arena_.record(id);
+  record.offset = offset;
+  record.size = size;
+  record.hash = Arena::hash_of(key);
+  record.key_size = key.size();
+  std::memcpy(record.key, key.data(), key.size());
+}
+
 void Writer::link(Id id, Id before) {
   links_[id].before = before;
   links_[id].after = std::exchange(links_[before].after, id);
@@ -230,15 +251,19 @@ void Writer::link(Id id, Id before) {
 
 void Writer::free(Id id) {
   Record& record = arena_.record(id);
+  const Id before = links_[id].before, after = links_[id].after;
+  Stain stain = lift_stain(before).joined(lift_stain(id));
+  if (record.key_size != 0) stain = stain.joined({record.offset, end_of(id), stains_.num_wipes});
   record.state = State::kFree;
+  std::memset(record.key, 0, kMaxKeyBytes);
   for (std::atomic<Id>& entry : arena_.bucket(record.hash).entries) {
     if (entry == id) entry = kNone;
   }
-  const Id before = links_[id].before, after = links_[id].after;
   links_[before].after = after;
   links_[after].before = before;
   gaps_.erase(id);
   gaps_.move(before, gap_after(before));
+  put_stain(before, stain);
   ages_.erase(id);
   header_.free_bytes += room_for(record.size);
   links_[id].after = std::exchange(header_.first_free, id);
@@ -295,6 +320,7 @@ Id Writer::next_victim() {
   int64_t rank = kOldest;
   for (Id id = kNone; (id = ages_.first_after(rank, id)) != kNone;) {
     rank = ages_.rank(id);
+    if (rank == kForever) break;
     if (is_held(id)) continue;  // First, since its writer may publish it until then.
     const int64_t age = age_of(id);
     if (age <= rank) return id;
@@ -311,10 +337,11 @@ void Writer::retire(Id id) {
 
 void Writer::evict(Id id) {
   const Record& record = arena_.record(id);
-  const bool awaits_wipe = record.state == State::kRetired && record.key_size != 0;
+  const bool is_leftover = record.state != State::kStored && !batch_.count(id);
   retire(id);
   if (is_held(id)) return;
-  if (awaits_wipe) arena_.wipe(id);  // Rare: it was removed under a reader.
+  // Rare: it was removed under a reader, or never published. A wipe may be waiting for it.
+  if (is_leftover && record.key_size != 0) arena_.wipe(id);
   free(id);
 }
 
@@ -333,7 +360,7 @@ bool Writer::evict_neighbours(uint64_t size) {
   Id best_first = kNone, best_last = kNone;
   int64_t best_age = 0;
   for (Id id = links_[kOrigin].after; id != kOrigin; id = links_[id].after) {
-    if (is_held(id)) {
+    if (is_held(id) || age_of(id) == kForever) {
       row.clear();
       youngest.clear();
       continue;

@@ -28,6 +28,7 @@ struct Reservation {
 };
 
 enum class PinResult { kTaken, kAbsent, kNoRoom };
+enum class WipeProgress { kUnfinished, kFinished, kLost };
 
 // Has the lock for as long as it lives.
 class Writer {
@@ -49,9 +50,15 @@ class Writer {
   void take_leftover(Id id, std::vector<Id>& to_wipe);
   // The caller has released them.
   void free_wiped(const std::vector<Id>& ids);
+  // The number of a new wipe, which is to zero all room that has been freed until now.
+  uint64_t begin_wipe();
+  // Adds some of that room to `to_wipe`. kLost if a writer has since left the stains unknown.
+  WipeProgress take_stains(uint64_t wipe, std::vector<Id>& to_wipe);
   // Keys with no pin yet get one only if all pins then fit in this share of the bytes and records.
   std::vector<PinResult> pin(const std::vector<std::string>& keys, int64_t until_ns,
                              double max_share);
+  // Moves the key's pin, if it has one, to the heir, if that is stored.
+  void pass_pin(std::string_view key, std::string_view heir);
 
  private:
   void rebuild();
@@ -60,11 +67,21 @@ class Writer {
   // Room.
   uint64_t end_of(Id id) const;
   uint64_t gap_after(Id id) const;
+  void place(Id id, std::string_view key, uint64_t offset, uint64_t size);
   void link(Id id, Id before);
   void free(Id id);
   bool has_free_record() const;
   Id take_free_record();
   std::atomic<Id>& take_entry(uint64_t hash);
+
+  // Stains, in stains.cpp.
+  void take_stain(Id before, Stain stain, uint64_t size, std::vector<Id>& to_wipe);
+  void stain_all_gaps();
+  void zero_padding(Id id);
+  Stain lift_stain(Id id);
+  void put_stain(Id id, Stain stain);
+  Stain within_gap(Id id, Stain stain) const;
+  uint64_t records_per_group() const;
 
   // Eviction.
   int64_t age_of(Id id) const;
@@ -80,6 +97,7 @@ class Writer {
 
   Arena& arena_;
   Header& header_;
+  StainIndex& stains_;
   Links* const links_;
   Tree gaps_, ages_;
   std::unique_lock<std::timed_mutex> turn_;

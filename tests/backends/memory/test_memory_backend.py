@@ -320,11 +320,11 @@ def test_an_object_that_is_removed_under_its_reader_is_zeroed_afterwards(arena, 
     put_secret(other, "key")
     loans = reader.borrow(["key"], [100 * len(SECRET)])
     other.remove(["key"])
-    other.remove_expired(0)
+    other.wipe_leftovers()
     assert loans[0].memory == SECRET * 100
     reader.give_back(loans)
     if then == "a sweep":
-        other.remove_expired(0)
+        other.wipe_leftovers()
     else:
         assert other.borrow_room(["all"], [MIB], [2])[0].memory == bytes(MIB)
     assert not has_secret(arena)
@@ -334,8 +334,8 @@ def test_a_sweep_zeroes_what_a_writer_never_published(arena):
     backend = arena.backend()
     (loan,) = backend.borrow_room(["key"], [len(SECRET)], [1])
     loan.memory[:] = SECRET
-    backend.remove_expired(0)
+    backend.wipe_leftovers()
     assert has_secret(arena)
     backend.give_back([loan])
-    backend.remove_expired(0)
+    backend.wipe_leftovers()
     assert not has_secret(arena)

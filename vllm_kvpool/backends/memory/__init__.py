@@ -32,6 +32,8 @@ from vllm_kvpool.sizes import format_size, parse_size
 MIN_CAPACITY_BYTES = 1 << 20
 _PAGE_RECORDS = 1024  # that are listed or cleared in one call, so that others get their turn
 _LOCK_SHARE = 0.5  # of a call's timeout, so that the call can still say why it failed
+_TRIES_TO_WIPE = 3  # a writer that dies with the lock makes a wipe start again
+_PAUSE_S = 0.02  # between two looks at the room that others hold
 
 
 class _Mapped(NamedTuple):
@@ -65,6 +67,7 @@ class MemoryBackend(Backend):
         self._opening = threading.Lock()
         self._mapped: _Mapped | None = None
         self._is_connected = False
+        self._found_no_arena = False
         _backends.add(self)
 
     def describe(self) -> str:
@@ -98,8 +101,11 @@ class MemoryBackend(Backend):
             timeout_s = _LOCK_SHARE * self.context.connect_timeout_s
             if self._mapped is None and self.context.serving:
                 self._map(self.file.open_or_make(self.asked_bytes, timeout_s))
-            elif self._mapped is None and (file := self.file.open(timeout_s)) is not None:
-                self._map(file)
+            elif self._mapped is None:
+                file = self.file.open(timeout_s)
+                self._found_no_arena = file is None
+                if file is not None:
+                    self._map(file)
             self._is_connected = True
 
     def exists(self, keys: Sequence[str]) -> list[Outcome]:
@@ -174,7 +180,6 @@ class MemoryBackend(Backend):
     def remove_expired(self, as_of_ms: int) -> int:
         if (mapped := self._for_reading()) is None:
             return 0
-        self.wipe_leftovers()
         keys = mapped.arena.expired(as_of_ms)
         timeout_s = _LOCK_SHARE * self.context.connect_timeout_s
         return sum(
@@ -183,9 +188,43 @@ class MemoryBackend(Backend):
         )
 
     def wipe_leftovers(self) -> None:
-        """Zero what a removal had to leave to its readers, and what was never published."""
-        if mapped := self._for_reading():
-            mapped.arena.wipe_leftovers(_LOCK_SHARE * self.context.connect_timeout_s)
+        """Zero what was evicted, was removed under its readers, or was never published.
+
+        The command also waits for the saves under way, whose room may still have evicted KV.
+        """
+        if (mapped := self._for_reading()) is None:
+            return
+        arena, timeout_s = mapped.arena, _LOCK_SHARE * self.context.connect_timeout_s
+        is_done = any(arena.wipe_gaps(timeout_s) for _ in range(_TRIES_TO_WIPE))
+        arena.wipe_leftovers(timeout_s)
+        if self.context.serving:
+            return
+        if not is_done:
+            raise OSError(
+                f"evicted KV stays in {self.file.path} while an engine of release 0.1.0 saves "
+                "there. Stop that engine, and run this again"
+            )
+        deadline, held = time.monotonic() + timeout_s, set(arena.leftovers())
+        while held := held.intersection(arena.leftovers()):
+            if time.monotonic() > deadline:
+                raise OSError(
+                    f"a process that may be frozen still holds {len(held):,} places in "
+                    f"{self.file.path} that may have removed KV. Thaw or stop it, and run this "
+                    "again"
+                )
+            time.sleep(_PAUSE_S)
+            arena.wipe_leftovers(timeout_s)
+
+    def what_stays(self) -> str:
+        if not self._found_no_arena:
+            return ""
+        return (
+            f"This host has no {self.file.path}, so the engines' own arenas stay as they are. Run "
+            "this command on each host that has engines, as their user and with their /dev/shm."
+        )
+
+    def put_marks(self, keys: Sequence[str], value: memoryview) -> list[Outcome]:
+        return self.put(keys, [value] * len(keys), [_arena.FOREVER_NS] * len(keys))
 
     def pin(self, keys: Sequence[str], sizes: Sequence[int], until_ms: int) -> list[Outcome]:
         if (mapped := self._for_reading()) is None:
@@ -194,6 +233,11 @@ class MemoryBackend(Backend):
         codes = mapped.arena.pin(keys, until_ms * 1_000_000, MAX_PINNED_SHARE, timeout_s)
         outcomes = {0: Outcome.OK, _arena.ABSENT: Outcome.ABSENT, _arena.NO_ROOM: Outcome.FULL}
         return [outcomes[code] for code in codes]
+
+    def pass_pins(self, keys: Sequence[str], heirs: Sequence[str]) -> list[Outcome]:
+        if mapped := self._for_reading():
+            mapped.arena.pass_pins(keys, heirs, _LOCK_SHARE * self.context.connect_timeout_s)
+        return [Outcome.OK] * len(keys)
 
     def pinned_bytes(self) -> int:
         mapped = self._for_reading()
