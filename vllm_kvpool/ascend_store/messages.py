@@ -54,7 +54,7 @@ class Hello(msgspec.Struct, frozen=True):
     rank: int
     bands: Sequence[Band]
     fingerprint_parts: dict[str, str]  # all from rank 0; from others, those that can differ
-    older_parts: dict[str, str] = {}  # those that an earlier release gave another value
+    older_parts: Sequence[dict[str, str]] = ()  # for `migrate_from`
     keeps_expiry: bool = False  # whether its store takes objects with a time to live
     test_key: str = ""  # of the object that it leaves in the store for another rank's self-test
 
@@ -113,7 +113,7 @@ class Plan(KVConnectorMetadata):
     loads: list[LoadJob] = field(default_factory=list)
     saves: list[SaveJob] = field(default_factory=list)  # their KV is final once this step has run
     engine_is_idle: bool = False  # no request is running, so a worker may wait a moment for a load
-    older_fingerprints: Sequence[OlderFingerprint] = ()  # for loads
+    older_fingerprints: Sequence[OlderFingerprint] = ()  # for `migrate_from`
     visits: Sequence[Visit] = ()  # for the first worker to add to the store's history
     runs_model: bool = False  # the step has tokens to compute
     test_keys: Sequence[str] = ()  # by rank, in one plan, once every rank has connected

@@ -63,6 +63,8 @@ class LoadJob(Job, frozen=True, kw_only=True):
 class SaveJob(Job, frozen=True):
     """Writes blocks to the pool. The scheduler side holds them until every rank reports."""
 
+    loaded_block_ids: Sequence[int] = ()  # those of its blocks that came from the pool
+
 
 class Result(msgspec.Struct, frozen=True):
     """How a job ended on one rank, which does not touch the job's blocks again."""

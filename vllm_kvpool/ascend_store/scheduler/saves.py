@@ -193,6 +193,7 @@ class Saves:
                     identity.adapter,
                     identity.bonus,
                     retention,
+                    loaded_block_ids=to_save.loaded_block_ids,
                 )
                 self._inflight.start_save(job, cursor)
             self._unpin(cursor.request.request_id)

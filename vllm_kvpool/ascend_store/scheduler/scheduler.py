@@ -438,7 +438,9 @@ class PoolScheduler:
         job_id = self._inflight.new_job_id()
         job = self._loads.start(job_id, tracked.request, lookup, num_tokens)
         if tracked.cursor:
-            tracked.cursor.on_load_started(range(lookup.num_local_tokens, job.end_token))
+            loaded = range(lookup.num_local_tokens, job.end_token)
+            migrates = bool(self._workers.older_fingerprints)
+            tracked.cursor.on_load_started(loaded, save_again=migrates)
         self._inflight.start_load(job, tracked.cursor, num_tokens, tracked.explanation)
 
     def _start_running(self, tracked: TrackedRequest) -> None:

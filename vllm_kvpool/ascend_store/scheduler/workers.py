@@ -5,12 +5,12 @@ import logging
 import math
 import time
 from collections import defaultdict
-from typing import cast
 
-from vllm_kvpool.ascend_store.messages import MIXED, BandShards, Hello, Report, Weights
+from vllm_kvpool.ascend_store.engine.fingerprint import older
+from vllm_kvpool.ascend_store.messages import MIXED, BandShards, Hello, Report
 from vllm_kvpool.ascend_store.weights.versions import WeightVersions
 from vllm_kvpool.format.fingerprint import fingerprint, short_digest
-from vllm_kvpool.format.keys import ObjectFormat, OlderFingerprint
+from vllm_kvpool.format.keys import OlderFingerprint
 from vllm_kvpool.metrics import LookupFailure
 from vllm_kvpool.transfer.breaker import StoreState
 
@@ -27,7 +27,7 @@ class Workers:
     def __init__(self, num_ranks: int, hello_timeout_s: float, weights: WeightVersions) -> None:
         self.num_ranks = num_ranks
         self.fingerprint = ""  # empty until every worker has said hello and named its weights
-        self.older_fingerprints: tuple[OlderFingerprint, ...] = ()  # most engines have none
+        self.older_fingerprints: tuple[OlderFingerprint, ...] = ()  # only with `migrate_from`
         self.bands: dict[int, list[BandShards]] = defaultdict(list)  # by KV cache group
         self.allow_tails = False
         self.have_opaque_pages = False
@@ -130,7 +130,8 @@ class Workers:
                 "kvpool shares only with engines whose ranks differ in the same way, since these "
                 "ranks have loaded different weights. Give every node the same checkpoint"
             )
-        self._find_older_fingerprints(parts, weights)
+        ranks = [hello.older_parts for _, hello in sorted(self._hellos.items())]
+        self.older_fingerprints = older.fingerprints(parts, ranks) if weights.are_as_loaded else ()
 
     def _parts_of_all_ranks(self) -> dict[str, str]:
         """The first rank's parts, and one more if another rank has other settings."""
@@ -166,14 +167,3 @@ class Workers:
         if cuts := sorted({f"{band.group}: {band.cut}" for band in bands if band.cut}):
             parts["cut"] = ", ".join(cuts)
         self._parts = parts
-
-    def _find_older_fingerprints(self, parts: dict[str, str], weights: Weights) -> None:
-        self.older_fingerprints = ()
-        older_parts: dict[str, str] = {}
-        for hello in self._hellos.values():
-            older_parts |= hello.older_parts
-        if weights.are_as_loaded and (released := parts | older_parts) != parts:
-            older = fingerprint(released)
-            object_format = cast(ObjectFormat, released["transfer"])
-            self.older_fingerprints = (OlderFingerprint(older, object_format),)
-            logger.info("kvpool also reads the objects of the older fingerprint %s", older)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from vllm_kvpool.ascend_store import old_drivers
 from vllm_kvpool.ascend_store.engine import fingerprint, versions
+from vllm_kvpool.ascend_store.engine.fingerprint import older
 from vllm_kvpool.ascend_store.messages import Answer, Band, Hello, Plan, Query, Report
 from vllm_kvpool.ascend_store.rpc import LookupServer
 from vllm_kvpool.ascend_store.weights.rank import RankWeights
@@ -21,7 +22,7 @@ from vllm_kvpool.config import Settings
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.eviction.exchange import Exchange
 from vllm_kvpool.format.header import Labels
-from vllm_kvpool.format.keys import OlderFingerprint, OlderPrefix, pool_prefix, tagged_prefix
+from vllm_kvpool.format.keys import OlderFingerprint, OlderPrefix, pool_prefix
 from vllm_kvpool.memory.device import Fence
 from vllm_kvpool.memory.layout import ObjectLayout
 from vllm_kvpool.metrics import Recorder
@@ -113,10 +114,8 @@ class Worker:
         self._caches = caches
         self._build_layouts()
         parts = fingerprint.fingerprint_parts(config, settings, self._rank)
-        older_parts = fingerprint.older_parts(config, settings) if self._rank == 0 else {}
         parts["transfer"] = self._object_format
-        if self._object_format == "sealed":  # release 0.1.0 ran such an engine with zero copy
-            older_parts["transfer"] = "zero_copy"
+        older_parts = older.rank_parts(config, settings, self._rank, self._object_format)
         self._unsent_hello = Hello(self._rank, [], parts, older_parts)
 
     def start(self) -> None:
@@ -173,7 +172,8 @@ class Worker:
                 tier.read_from_peer(plan.test_keys[self._rank - 1])
 
     def start_loads(self) -> None:
-        self._start(self._start_load, self._plan.loads)
+        assert self._transfers is not None
+        self._start(self._transfers.load, self._plan.loads)
 
     def start_saves(self) -> None:
         """Called once the step's KV writes, the drafter's too, are queued on the device."""
@@ -305,7 +305,9 @@ class Worker:
             timeout_s = store.timeout("touch").seconds
             self._exchange = Exchange(history, timeout_s, lambda: store.admits("exists"))
 
-    def _start(self, start: Callable[[JobT, str, Fence], None], jobs: Sequence[JobT]) -> None:
+    def _start(
+        self, start: Callable[[JobT, str, Fence, list[OlderPrefix]], None], jobs: Sequence[JobT]
+    ) -> None:
         if not jobs:
             return
         assert self._transfers is not None
@@ -315,16 +317,10 @@ class Worker:
             if self._weights.were_written:
                 self._transfers.results.put(Result(job.id, "weights"))
             elif prefix := self._key_prefix(self._plan.fingerprint, job.adapter):
-                start(job, tagged_prefix(prefix, job.retention.salt_tag), fence)
+                older_prefixes = self._older_prefixes(self._plan.older_fingerprints, job.adapter)
+                start(job, prefix, fence, older_prefixes)
             else:
                 self._transfers.results.put(Result(job.id, "adapter"))
-
-    def _start_load(self, job: LoadJob, prefix: str, fence: Fence) -> None:
-        assert self._transfers is not None
-        older = self._older_prefixes(self._plan.older_fingerprints, job.adapter)
-        if job.retention.salt_tag and job.has_other_keys:
-            older = [*self._untagged_prefix(self._plan.fingerprint, job.adapter), *older]
-        self._transfers.load(job, prefix, fence, older)
 
     def _is_loading(self) -> bool:
         return any(isinstance(job, LoadJob) for job in self._running.values())
@@ -337,11 +333,15 @@ class Worker:
         if prefix is None or (query.adapter and self.adapters.files_have_changed(query.adapter)):
             return Answer(query.id, [], time.monotonic(), "adapter")
         inquiry = self._identity.inquire(query.names_pool, query.suspicion)
-        older = self._older_prefixes(query.older_fingerprints, query.adapter)
-        if query.salt_tag:
-            older = [*self._untagged_prefix(query.fingerprint, query.adapter), *older]
-        prefixes = [tagged_prefix(prefix, query.salt_tag), *(each.prefix for each in older)]
-        found = presence.find(self._store, prefixes, query.groups, query.is_exact, query.min_life_s)
+        found = presence.find(
+            self._store,
+            prefix,
+            query.groups,
+            query.is_exact,
+            query.min_life_s,
+            query.salt_tag,
+            self._older_prefixes(query.older_fingerprints, query.adapter),
+        )
         reading, differ = inquiry()
         return Answer(
             query.id,
@@ -352,18 +352,13 @@ class Worker:
             **found._asdict(),
         )
 
-    def _untagged_prefix(self, engine_fingerprint: str, adapter: bytes | None) -> list[OlderPrefix]:
-        """Where release 0.1.0 put the objects of a request with a salt."""
-        as_released = OlderFingerprint(engine_fingerprint, self._object_format)
-        return self._older_prefixes([as_released], adapter)
-
     def _older_prefixes(
         self, fingerprints: Sequence[OlderFingerprint], adapter: bytes | None
     ) -> list[OlderPrefix]:
         return [
-            OlderPrefix(prefix, older.object_format)
-            for older in fingerprints
-            if (prefix := self._key_prefix(older.fingerprint, adapter))
+            OlderPrefix(prefix, each.object_format)
+            for each in fingerprints
+            if (prefix := self._key_prefix(each.fingerprint, adapter))
         ]
 
     def _key_prefix(self, engine_fingerprint: str, adapter: bytes | None) -> str | None:
