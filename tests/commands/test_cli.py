@@ -468,10 +468,10 @@ def compare(tmp_path, first, second):
 
 
 def test_compare_names_exactly_the_parts_that_differ(tmp_path):
-    code, said = compare(tmp_path, log(), log(dtype="torch.float16", draft="mtp"))
+    code, said = compare(tmp_path, log(), log(dtype="torch.float16", drafter="mtp"))
     assert code == 1
     assert said["fail"].splitlines() == [
-        "draft: A has none, B has 'mtp' Give both the same --speculative-config.",
+        "drafter: A has none, B has 'mtp' Give both the same --speculative-config.",
         "dtype: A has 'torch.bfloat16', B has 'torch.float16' Give both the same --dtype.",
     ]
     code, said = doctor("--compare", tmp_path / "a.log", json.dumps(PARTS | {"weights": "bb22"}))
@@ -485,7 +485,7 @@ def test_compare_names_exactly_the_parts_that_differ(tmp_path):
         b"\xff\x00 binary noise\n".rjust(30) + log("file in /pool, up to 2 GiB").encode(),
         "\n".join(json.dumps({"log": line, "stream": "stdout"}) for line in log().splitlines()),
         json.dumps(PARTS, indent=2).encode("utf-8-sig"),
-        log(weights="old") + "kvpool was reset, so\n" + log(),
+        log(weights="old") + "kvpool weight version is unknown, so\n" + log(),
     ],
     ids=["windows", "noise", "docker", "bare", "restarted"],
 )
@@ -494,10 +494,11 @@ def test_compare_reads_logs_as_they_are_handed_in(tmp_path, text):
     assert (code, said["warn"]) == (0, "")
 
 
-def test_compare_finds_a_reset_and_another_store_behind_equal_fingerprints(tmp_path):
-    code, said = compare(tmp_path, log(), log("file in /other") + "WARNING kvpool was reset, so\n")
+def test_compare_finds_an_update_and_another_store_behind_equal_fingerprints(tmp_path):
+    updated = log("file in /other") + "INFO kvpool weight version is unknown, so\n"
+    code, said = compare(tmp_path, log(), updated)
     assert code == 1
-    assert "B was reset" in said["fail"]
+    assert "B's weight version is unknown" in said["fail"]
     assert "A uses file in /pool, B uses file in /other" in said["warn"]
 
 

@@ -1,6 +1,7 @@
 """`kvpool stats`: what a pool holds."""
 
 import argparse
+import itertools
 import json
 import time
 from collections import defaultdict
@@ -16,6 +17,10 @@ from vllm_kvpool.cli._store import Store, printable
 from vllm_kvpool.format import header, keys
 from vllm_kvpool.sizes import format_size
 
+OLDER_ADVICE = (
+    'To keep their hits, give engines the option "migrate_from": "0.1.0", which vouches that the '
+    "objects came from their checkpoint. `kvpool clear --older` removes them; else they age out."
+)
 _SAMPLES = 4  # objects tried for a group's labels, since one may be evicted or damaged
 _MAX_SAMPLE_BYTES = 1 << 30  # a store reads only whole objects, and a damaged one has any size
 
@@ -45,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
 def _report(name: str, context: Context) -> dict[str, Any]:
     report: dict[str, Any] = {"backend": name, "store": name}
     report |= dict.fromkeys(("used_bytes", "capacity_bytes", "contents", "error"))
-    report |= dict.fromkeys(("pinned_bytes", "expiring_bytes"))
+    report |= dict.fromkeys(("pinned_bytes", "expiring_bytes", "older_bytes"))
     try:
         with Store(name, context) as store:
             report["store"] = store.backend.describe()
@@ -53,6 +58,7 @@ def _report(name: str, context: Context) -> dict[str, Any]:
             try:
                 report["contents"] = rows = list_contents(store)
                 report["expiring_bytes"] = sum(row["expiring_bytes"] for row in rows)
+                report["older_bytes"] = sum(row["bytes"] for row in rows if row["older"])
             except NotImplementedError as error:
                 report["error"] = f"{name} cannot list its objects. {error}".strip()
             # `usage` may list every object again, so it gets twice the time that listing took.
@@ -73,7 +79,7 @@ def _pinned_bytes(store: Store) -> int | None:
 def list_contents(store: Store) -> list[dict[str, Any]]:
     """One row for each namespace and fingerprint, whatever the salt."""
     groups: dict[str, _Group] = defaultdict(_Group)
-    for page in store.pages(keys.PREFIX):
+    for page in itertools.chain(*map(store.pages, keys.PREFIXES)):
         for entry in page:
             prefix, salt_tag = keys.split_key(entry.key)
             group = groups[prefix]
@@ -99,6 +105,7 @@ def list_contents(store: Store) -> list[dict[str, Any]]:
                 "bytes": group.num_bytes,
                 "expiring_bytes": group.num_expiring_bytes,
                 "salted_bytes": group.num_salted_bytes,
+                "older": keys.is_older(prefix),
             }
         )
     return rows
@@ -118,7 +125,8 @@ def contents_table(contents: list[dict[str, Any]]) -> list[str]:
     rows = [("MODEL", "NAMESPACE", "FINGERPRINT", "OBJECTS", "SIZE")]
     for row in contents:
         namespace = "?" if row["namespace"] is None else row["namespace"] or "(default)"
-        cells = row["fingerprint"], f"{row['objects']:,}", format_size(row["bytes"])
+        fingerprint = row["fingerprint"] + (" (0.1.0)" if row["older"] else "")
+        cells = fingerprint, f"{row['objects']:,}", format_size(row["bytes"])
         rows.append((printable(row["model"] or "?"), printable(namespace), *cells))
     return list(map(printable, table(rows, gap="  ")))
 
@@ -137,6 +145,9 @@ def _text(report: dict[str, Any]) -> str:
         lines += contents_table(report["contents"])
     elif report["contents"] is not None:
         lines.append("The pool is empty.")
+    if report["older_bytes"]:
+        size = format_size(report["older_bytes"])
+        lines += [f"Objects of release 0.1.0 take {size}, and miss by default.", OLDER_ADVICE]
     if report["error"]:
         lines.append(f"error: {report['error']}")
     return "\n".join(map(printable, lines))

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from functools import partial
 
 from vllm_kvpool.ascend_store import preflight
 from vllm_kvpool.cli import _transfer_config
@@ -9,6 +10,7 @@ from vllm_kvpool.cli._store import printable
 from vllm_kvpool.cli.doctor import engine, install
 from vllm_kvpool.cli.doctor.compare import compare
 from vllm_kvpool.cli.doctor.findings import Finding, Findings
+from vllm_kvpool.cli.doctor.older import check_older
 from vllm_kvpool.cli.doctor.store import check_store
 from vllm_kvpool.config import Settings
 from vllm_kvpool.errors import Mistakes
@@ -75,7 +77,12 @@ def _examine_use(settings: Settings, outer_policy: object) -> Findings:
     yield _check_timeouts(settings)
     yield from engine.check_zero_copy(settings)
     for name in settings.backends:
-        yield from check_store(name, settings.context(serving=False), settings.check_expiry)
+        yield from check_store(
+            name,
+            settings.context(serving=False),
+            settings.check_expiry,
+            look_inside=partial(check_older, settings=settings),
+        )
 
 
 def _check_role(settings: Settings) -> Finding:

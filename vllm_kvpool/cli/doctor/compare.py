@@ -12,16 +12,18 @@ from vllm_kvpool.cli.doctor.findings import Finding, Findings
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.text import open_text
 
-# These match what the connector logs, in this release and in earlier ones.
+# These match what the connector logs.
 _PARTS = re.compile(r"kvpool fingerprint [0-9a-f]+: (\{.*)")
 _STORE = re.compile(r"kvpool backend: (.*); (?:staged|borrowed|sealed|zero-copy)")
-_WEIGHTS = re.compile(r"kvpool weight version is ('.*'|\".*\"|unknown)")
+_WEIGHT_VERSION = re.compile(r"kvpool weight version is (unknown)?")
 _SIZE = re.compile(r", (?:up to|each rank lending) [\d.]+ \w+")
 _BARE_LIMIT = 1 << 16  # characters of a file that holds only a fingerprint's JSON
 _FIXES = {
     "namespace": "Give both the same namespace option.",
-    "weights": "Serve the same checkpoint. Its path and name do not matter. If the value is "
-    "unknown, that engine's log says why.",
+    "weights": "Serve the same checkpoint. Its path and name do not matter. A value that starts "
+    "with `live` names updated weights, or those that no file does: update both alike, with equal "
+    "parallel sizes. One with `mixed` means that an engine's nodes have different checkpoints.",
+    "weight_version": "Update both, and then set one version on both.",
     "config": "Give both the same config.json and --hf-overrides.",
     "dtype": "Give both the same --dtype.",
     "kv_dtype": "Give both the same --kv-cache-dtype and --mamba-ssm-cache-dtype.",
@@ -29,7 +31,10 @@ _FIXES = {
     "activations": "With W8A8_MIX, give both kv_role=kv_both, or neither.",
     "settings": "Give both the same value of each of these flags and variables.",
     "other_ranks": "Give every node of an engine the same checkpoint and environment.",
-    "draft": "Give both the same --speculative-config.",
+    "draft": "Give both the same drafter's checkpoint.",
+    "drafter": "Give both the same --speculative-config.",
+    "model_code": "Install the same version of the plugin that brings the model.",
+    "moe_capacity": "Give both the same mega_moe_max_tokens, or one that drops no token.",
     "vllm": "Install the same vLLM on both, or vouch for the other one with same_kv_as.",
     "vllm_ascend": "Install the same vllm-ascend on both, or vouch for the other with same_kv_as.",
     "transfer": "Give both the same zero_copy.",
@@ -43,12 +48,11 @@ _FIXES = {
 
 @dataclass
 class _EngineLog:
-    """What a log says of its engine: the fingerprint's parts, the store, and any reset."""
+    """What a log says of its engine: the latest fingerprint's parts, and the store."""
 
     parts: dict[str, Any] = field(default_factory=dict)
     store: str | None = None
-    was_reset: bool = False
-    weight_version: str = repr("default")  # as it was logged
+    awaits_version: bool = False  # after an update, with on_reset set to weight_version
 
 
 def compare(first: str, second: str) -> Findings:
@@ -61,13 +65,9 @@ def compare(first: str, second: str) -> Findings:
     if not differing:
         yield Finding("fingerprint", "ok", f"all {len(a.parts)} parts are equal")
     for label, engine in (("A", a), ("B", b)):
-        if engine.was_reset:
-            fix = 'Restart it. If its weights never change, set "on_reset": "keep".'
-            yield Finding("reset", "fail", f"{label} was reset, and has not shared since", fix)
-    if a.weight_version != b.weight_version or a.weight_version == "unknown":
-        detail = f"A's weight version is {a.weight_version}, B's is {b.weight_version}"
-        fix = "Update both, and then set one version on both."
-        yield Finding("weight_version", "fail", detail, fix)
+        if engine.awaits_version:
+            detail = f"{label}'s weight version is unknown"
+            yield Finding("weight_version", "fail", detail, _FIXES["weight_version"])
     if a.store and b.store and a.store != b.store:  # hosts may have other names for one store
         fix = "Unless these are two names for one store, point both at the same."
         yield Finding("store", "warn", f"A uses {a.store}, B uses {b.store}", fix)
@@ -108,14 +108,11 @@ def _scan(lines: Iterable[str]) -> _EngineLog:
             line = next((v for v in record.values() if isinstance(v, str) and "kvpool " in v), line)
         if match := _PARTS.search(line):
             engine.parts = _json_object(match[1])
-            engine.was_reset = False
         elif match := _STORE.search(line):
             engine.store = _SIZE.sub("", match[1])
-            engine.weight_version = _EngineLog.weight_version  # this line starts a run
-        elif match := _WEIGHTS.search(line):
-            engine.weight_version = match[1]
-        elif "kvpool was reset" in line:
-            engine.was_reset = True
+            engine.awaits_version = False  # this line starts a run
+        elif match := _WEIGHT_VERSION.search(line):
+            engine.awaits_version = bool(match[1])
     if not engine.parts and "weights" in (bare := _json_object(head)):
         engine.parts = bare
     return engine

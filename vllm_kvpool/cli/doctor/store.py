@@ -36,7 +36,12 @@ class _Full(OSError):
     """The store had no room for the round trip's objects."""
 
 
-def check_store(name: str, context: Context, *needs: Callable[[Backend], None]) -> Findings:
+def check_store(
+    name: str,
+    context: Context,
+    *needs: Callable[[Backend], None],
+    look_inside: Callable[[Store], Findings] = lambda _: iter(()),
+) -> Findings:
     """Each of `needs` raises `ConfigError` if the store lacks what the engine asks of it."""
     if shortfall := versions.shortfall(name):
         yield Finding(name, "warn", shortfall)
@@ -47,6 +52,7 @@ def check_store(name: str, context: Context, *needs: Callable[[Backend], None]) 
                 check(store.backend)
             for warning in store.backend.warnings if isinstance(store.backend, FileBackend) else ():
                 yield Finding(name, "warn", warning)
+            yield from look_inside(store)
             usage = None
             try:
                 if usage := store.usage():
