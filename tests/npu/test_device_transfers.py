@@ -1,4 +1,4 @@
-"""Mooncake's `ascend` protocol on the mock NPU: sealed transfers, zero copy and older keys.
+"""Mooncake's `ascend` protocol on the mock NPU: device buffers, zero copy and older keys.
 
 The worker, the C++, the backend, the host's holder of the transfer engine and Mooncake's master
 and client are real. Only the transport is not: its rules are faked, and TCP moves the bytes.
@@ -15,6 +15,7 @@ from types import SimpleNamespace
 
 import mooncake.store
 import pytest
+import safetensors.torch
 import torch
 import vllm.logger
 
@@ -29,14 +30,19 @@ from tests.backends.mooncake.test_mooncake_ascend import (
 )
 from tests.backends.mooncake.test_mooncake_ascend import host as host
 from tests.backends.mooncake.test_mooncake_ascend import pool as pool
-from tests.npu.test_npu_transfers import BY_RELEASE, real_size, round_trip
+from tests.npu.test_npu_transfers import BATCH, BY_RELEASE, MLA, ONE_BLOCK_A_CHUNK, SINGLE, real_size, round_trip
 from tests.npu.test_npu_transfers import npu as npu
+from tests.npu.test_self_test import assert_pool_is_off
+from tests.npu.test_self_test import log as log
 from vllm_kvpool.ascend_store.engine import versions
 from vllm_kvpool.ascend_store.messages import GroupQuery, Query
 from vllm_kvpool.backends import mooncake as mooncake_backend
 from vllm_kvpool.backends.mooncake import backlog
 from vllm_kvpool.cli.doctor.compare import _STORE
+from vllm_kvpool.format import header
 from vllm_kvpool.memory import buffers
+from vllm_kvpool.memory.npu import BOUNCE_BYTES
+from vllm_kvpool.transfer.breaker import StoreState
 from vllm_kvpool.transfer.guarded.probe import PROBE_KEY
 from vllm_kvpool.transfer.identity.objects import IDENTITY_KEY
 from vllm_kvpool.transfer.movers import zero_copy
@@ -163,13 +169,13 @@ def taken_bytes(worker):
     return worker.worker._transfers.mover.buffers.taken_bytes
 
 
-# Sealed transfers.
+# Device buffers. test_damage.py has what the check catches.
 
 EVERY_LAYOUT = LAYOUTS | BY_RELEASE
 
 
 @pytest.mark.parametrize("name", [name for name in EVERY_LAYOUT if "hybrid" not in name])
-def test_each_layout_makes_a_sealed_round_trip_with_its_tail(rank, name):
+def test_each_layout_makes_a_round_trip_with_its_tail(rank, name):
     source, target = rank(EVERY_LAYOUT[name]), rank(EVERY_LAYOUT[name])
     tokens = 3 * source.block_sizes[0] - 5
     round_trip(source, target, {0: [1, 5, 2]}, {0: [4, 0, 5]}, tokens, zeroes_the_rest=False)
@@ -182,7 +188,7 @@ def test_each_layout_makes_a_sealed_round_trip_with_its_tail(rank, name):
         ("0.35 hybrid", {0: [1], 1: [2, 3], 2: [4]}, {0: [5], 1: [4, 0], 2: [2]}),
     ],
 )
-def test_hybrid_groups_make_a_sealed_round_trip(rank, name, saved, loaded):
+def test_hybrid_groups_make_a_round_trip(rank, name, saved, loaded):
     source, target = rank(LAYOUTS[name]), rank(LAYOUTS[name])
     round_trip(source, target, saved, loaded, len(saved[0]) * source.block_sizes[0])
 
@@ -218,27 +224,74 @@ def test_the_buffers_stay_registered_through_sleep_on_any_host(rank, monkeypatch
     round_trip(source, target, {0: [1]}, {0: [2]}, PAGE)
 
 
-DAMAGE = {
-    "swapped": lambda own, other: other,
-    "its start overwritten": lambda own, other: other[100:200] + own[100:],
-    "its end overwritten": lambda own, other: own[:-100] + other[:100],
-    "overwritten by a put of another key that broke off": lambda own, other: other[:99] + own[99:],
-    "longer": lambda own, other: own + other,
-}
+def test_an_object_has_the_header_of_a_staged_one_with_its_labels(rank, objects):
+    source = rank(MLA, options={"namespace": "labelled"})
+    source.save([1])
+    (key,) = keys_read_by(source, [2])
+    value = objects.read(key)
+    assert header.read_labels(memoryview(value)) == header.Labels("model", "labelled")
+    assert header.is_whole(memoryview(value), key)
+    assert torch.equal(safetensors.torch.load(value)["kv"], source.block(1))
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_no_byte_of_a_damaged_object_reaches_kv_and_it_is_saved_again(rank, objects, damage):
-    source, target = rank(), rank()
-    source.save([1, 2])
-    first, second = keys_read_by(rank(), [1, 2])
-    objects.replace(second, DAMAGE[damage](objects.read(second), objects.read(first)))
-    before = target.block(4)
-    result = target.load([3, 4])
-    assert (result.failure, result.moved_block_ids) == ("store", {3})
-    assert torch.equal(target.block(4), before)
-    assert not objects.has(second)
-    round_trip(source, target, {0: [1, 2]}, {0: [0, 5]}, 2 * PAGE)
+@pytest.mark.parametrize("num_blocks", [1, 5])
+def test_the_check_takes_the_same_few_copies_for_any_chunk(npu, rank, num_blocks):
+    source, target, runs_per_block = rank(MLA), rank(MLA), 4
+
+    def cost(job):
+        before = npu.count(SINGLE), npu.count(BATCH)
+        assert job(list(range(num_blocks))).failure is None
+        return npu.count(SINGLE) - before[0] - num_blocks * runs_per_block, npu.count(
+            BATCH
+        ) - before[1]
+
+    assert cost(source.save) == (1, 2)  # between the slots; to the host, and the headers back
+    assert cost(target.load) == (1, 1)
+
+
+def test_loads_take_turns_in_one_private_slot_and_pin_one_bounce_buffer_each(npu, rank):
+    source, target = rank(MLA), rank(MLA, options={"staging_size": ONE_BLOCK_A_CHUNK})
+    source.save([0])
+    pinned, results = npu.count("pinned bytes"), []
+    target.start(loads=[target.job([block]) for block in range(6) for _ in range(3)])
+    wait_until(lambda: results.extend(target.results()) or len(results) == 18)
+    assert {result.failure for result in results} == {None}
+    assert all(torch.equal(target.block(block), source.block(0)) for block in range(6))
+    assert 0 < npu.count("pinned bytes") - pinned <= LOAD_THREADS * BOUNCE_BYTES
+
+
+def test_a_copy_that_hangs_in_the_private_slot_holds_up_no_load_for_good(npu, rank, caplog):
+    source, target = rank(MLA), rank(MLA, options={"staging_size": ONE_BLOCK_A_CHUNK})
+    source.save([1])
+    target.worker._transfers.mover._copies._wait_s = 0.05
+    npu.stall(True)
+    target.start(loads=[target.job([2]), target.job([3])])
+    assert target.finish().failure == "device"
+    assert "other copies on the device have outlasted" in caplog.text
+    npu.stall(False)
+    assert target.finish().failure is None
+    round_trip(source, target, {0: [1]}, {0: [4]}, PAGE)
+
+
+@pytest.mark.parametrize("name", ["0.35 gqa", "0.23 hybrid", "0.23 sparse, int8 indexer"])
+def test_sound_device_buffers_pass_the_self_test(rank, name):
+    tested = rank(LAYOUTS[name], self_test=True)
+    assert tested.store_state is StoreState.UP
+    assert torch.equal(tested.memory(), tested.memory_at_first)
+
+
+@pytest.mark.parametrize("how", ["nothing", "wrong byte"])
+@pytest.mark.parametrize(
+    ("copies", "step", "cause"),
+    [
+        ("within", "save", "byte"),
+        ("to the host", "save", "byte"),
+        ("to the device", "load", "an object that was just saved does not match its checksum"),
+    ],
+)
+def test_the_self_test_proves_each_copy_of_the_check(npu, rank, log, how, copies, step, cause):
+    npu.spoil(copies, how)
+    assert_pool_is_off(rank(self_test=True), log, step, cause)
 
 
 def test_a_get_that_hangs_ends_at_the_deadline_and_its_bytes_never_reach_kv(rank, monkeypatch):
@@ -313,7 +366,7 @@ def test_the_doctor_finds_the_store_in_the_start_up_line(request, path):
     assert _STORE.search(f"kvpool backend: there; {mover.describe()}")[1] == "there"
 
 
-def test_a_device_error_in_a_sealed_load_fails_that_job_alone(npu, rank):
+def test_a_device_error_in_a_load_fails_that_job_alone(npu, rank):
     source, target = rank(), rank()
     source.save([1])
     npu.fail("aclrtMemcpyAsync", after=1)
@@ -372,7 +425,7 @@ def test_the_backend_runs_no_python_for_each_run_of_a_value(direct):
 
 
 @pytest.mark.parametrize("name", ["0.23 gqa", "0.23 sparse, int8 indexer", "0.35 gqa, HND"])
-def test_unsealed_objects_load_through_the_buffers_and_directly(rank, direct, name):
+def test_zero_copy_objects_load_through_the_buffers_and_directly(rank, direct, name):
     source = direct(LAYOUTS[name])
     for target in (rank(LAYOUTS[name]), direct(LAYOUTS[name])):
         round_trip(source, target, {0: [1, 2]}, {0: [4, 3]}, 2 * PAGE - 5, zeroes_the_rest=False)

@@ -454,7 +454,9 @@ def test_a_block_costs_at_most_one_copy_call(npu, rank, layout, tp, calls, runs,
     assert (npu.count(BATCH), npu.count(SINGLE), npu.count("copies")) == (2 * calls, 0, 6 * runs)
     block_bytes = len(worker.block(0))
     assert npu.count("bytes") == 6 * block_bytes
-    assert npu.count("pinned bytes") - (128 << 20) == 2 * block_bytes * bounced
+    num_bouncing_threads = 2 if bounced else 1  # a save always bounces
+    bounce_bytes = max(block_bytes, npu_module.BOUNCE_BYTES)
+    assert npu.count("pinned bytes") - (128 << 20) == num_bouncing_threads * bounce_bytes
 
 
 def test_the_bounce_buffer_is_bounded_however_many_blocks_a_chunk_has(npu, rank, monkeypatch):

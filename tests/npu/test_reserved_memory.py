@@ -1,4 +1,4 @@
-"""The buffers of sealed transfers are taken before vLLM measures the memory that is left for KV."""
+"""The device buffers are taken before vLLM measures the memory that is left for KV."""
 
 import json
 import re

@@ -1,6 +1,8 @@
 """An object's bytes: a safetensors file with a header of fixed size and one tensor, `kv`.
 
-The checksum covers every byte after itself, so it covers the key.
+The header's first field names the kind of check, and holds its value. There is one kind, `crc32c`.
+The checksum covers every byte after itself, so it covers the key. Another kind would be another
+name for that field, and an object of a kind that a reader does not know never passes.
 """
 
 import functools
@@ -63,6 +65,17 @@ def read_header(value: memoryview, key: str) -> int | None:
 def is_sealed(value: memoryview, crc: int) -> bool:
     """Whether the header holds this checksum."""
     return value[_CHECKSUM] == b"%08x" % crc
+
+
+def complete(value: memoryview, key: str, labels: Labels) -> None:
+    """Write the whole header, for a payload that is in place."""
+    seal(value, checksum(value[HEADER_BYTES:], write_header(value, key, labels)))
+
+
+def is_whole(value: memoryview, key: str) -> bool:
+    """Whether this is the object of `key`, with every byte as it was written."""
+    seed = read_header(value, key)
+    return seed is not None and is_sealed(value, checksum(value[HEADER_BYTES:], seed))
 
 
 def read_labels(value: memoryview) -> Labels | None:

@@ -1,4 +1,4 @@
-"""The pool of host buffers through which objects pass on their way to and from a store.
+"""The pool of buffers through which objects pass on their way to and from a store.
 
 A store call can outlive the job that began it, and touch its buffer late. So memory is used again
 only when both of these hold:
@@ -27,6 +27,16 @@ SAVES_SHARE = 0.5  # of a pool, so that puts that hang leave the rest to loads
 def aligned(num_bytes: int) -> int:
     """The room that a buffer of this size takes in a lease."""
     return num_bytes + -num_bytes % ALIGNMENT_BYTES
+
+
+def carve(memory: memoryview, sizes: Iterable[int]) -> list[memoryview]:
+    """Consecutive aligned buffers of these sizes in bytes."""
+    buffers = []
+    offset = 0
+    for size in sizes:
+        buffers.append(memory[offset : offset + size])
+        offset += aligned(size)
+    return buffers
 
 
 class _Extent(NamedTuple):
@@ -164,13 +174,8 @@ class Lease:
         self._quarantine_until: float | None = None
 
     def carve(self, sizes: Iterable[int]) -> list[memoryview]:
-        """Consecutive aligned buffers of these sizes in bytes. Only the owner calls it."""
-        buffers = []
-        offset = 0
-        for size in sizes:
-            buffers.append(self._memory[offset : offset + size])
-            offset += aligned(size)
-        return buffers
+        """`carve`, from the start of the lease. Only the owner calls it."""
+        return carve(self._memory, sizes)
 
     def release(self) -> None:
         """The owner is done with the memory."""

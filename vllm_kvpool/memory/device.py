@@ -60,8 +60,13 @@ class Device:
         num_tokens: Sequence[int],
         buffers: Buffers,
         seeds: Sequence[int],
+        are_lent: bool = False,
     ) -> list[int]:
-        """As `CopyPlan.gather`, into memory from `allocate`."""
+        """As `CopyPlan.gather`, into memory from `allocate`.
+
+        A checksum is of the KV, whatever a store writes to a buffer meanwhile. No store writes to
+        buffers that `are_lent`, so their checksums may be read from them.
+        """
         return layout.copy_plan.gather(block_ids, num_tokens, buffers, seeds)
 
     def scatter(
@@ -75,6 +80,7 @@ class Device:
     ) -> list[int]:
         """As `CopyPlan.scatter`. A block's buffers are all given, or all None.
 
+        A checksum shows a store's write to a buffer, if any of that write has reached KV.
         `in_parallel` lets the copy use all of the rank's cores.
         """
         num_threads = min(len(os.sched_getaffinity(0)), MAX_COPY_THREADS) if in_parallel else 1
@@ -111,6 +117,16 @@ class Device:
     ) -> None:
         """The reverse of `pack`. The rest of a tail's block is zeroed, or left as it is."""
         self.scatter(layout, block_ids, num_tokens, buffers, [0] * len(buffers))
+
+    def copy(self, to: memoryview, source: memoryview) -> None:
+        to[:] = source
+
+    def mirror(self, buffer: memoryview) -> memoryview:
+        """A buffer's bytes where the host can use them, until this thread's next `mirror`.
+
+        What the host writes there may or may not reach the buffer.
+        """
+        return buffer
 
     def read(self, buffers: Sequence[memoryview]) -> bytes:
         """The bytes of a few small buffers, joined."""

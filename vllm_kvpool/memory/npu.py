@@ -1,8 +1,9 @@
 """How bytes move between KV in an Ascend NPU's memory and buffers.
 
 To and from the host, the device only ever copies whole blocks, in long runs. A block that is one
-object goes straight to or from that object's buffer. Any other passes through a bounce buffer,
-where the host cuts it by head or token. Within the device, a tail is copied as its own runs.
+object is loaded straight from that object's buffer, and saved straight to memory that a store
+lends. Any other copy passes through a bounce buffer, which no store sees, and where the host cuts a
+block by head or token. Within the device, a tail is copied as its own runs.
 """
 
 import ctypes
@@ -127,9 +128,10 @@ class NpuDevice(Device):
         num_tokens: Sequence[int],
         buffers: Buffers,
         seeds: Sequence[int],
+        are_lent: bool = False,
     ) -> list[int]:
         crcs = list(seeds)
-        for batch in self._batches(layout, block_ids, num_tokens, buffers):
+        for batch in self._batches(layout, block_ids, num_tokens, buffers, straight=are_lent):
             self._thread.stream.to_host(self._runs_of(layout), *_ends(batch))
             for _, count, objects, host_memory, plan in batch:
                 if plan:
@@ -149,13 +151,14 @@ class NpuDevice(Device):
     ) -> list[int]:
         """On one thread in any case: a host's cores are shared by the ranks of all its NPUs."""
         crcs = list(seeds)
-        for batch in self._batches(layout, block_ids, num_tokens, buffers):
-            for _, count, objects, host_memory, plan in batch:
+        for batch in self._batches(layout, block_ids, num_tokens, buffers, straight=True):
+            for _, count, objects, _, plan in batch:
                 if plan:
                     crcs[objects] = plan.scatter([0], [count], buffers[objects], seeds[objects])
-                else:
-                    crcs[objects] = [checksum(host_memory, seeds[objects.start])]
             self._thread.stream.to_device(self._runs_of(layout), *_ends(batch))
+            for _, _, objects, host_memory, plan in batch:
+                if not plan:  # only now, so that it shows what was written before the copy ended
+                    crcs[objects] = [checksum(host_memory, seeds[objects.start])]
         return crcs
 
     def zero(self, layout: ObjectLayout, block_ids: Sequence[int]) -> None:
@@ -210,6 +213,15 @@ class NpuDevice(Device):
     ) -> None:
         self._copy_on_device(self._thread.stream.unpack, layout, block_ids, num_tokens, buffers)
 
+    def copy(self, to: memoryview, source: memoryview) -> None:
+        as_one_block = _acl.Runs([(address_of(source), 0, len(source))], 1)
+        self._thread.stream.pack(as_one_block, [0], [to])
+
+    def mirror(self, buffer: memoryview) -> memoryview:
+        on_host = self._bounce(len(buffer))[: len(buffer)]
+        self._thread.stream.read([on_host], [buffer])
+        return on_host
+
     def read(self, buffers: Sequence[memoryview]) -> bytes:
         scratch = self._scratch(sum(map(len, buffers)))
         self._thread.stream.read(cut_like(scratch, buffers), buffers)
@@ -250,8 +262,13 @@ class NpuDevice(Device):
         block_ids: Sequence[int],
         num_tokens: Sequence[int],
         buffers: Buffers,
+        *,
+        straight: bool,
     ) -> Iterator[list[_BlockCopy]]:
-        """The blocks that have a buffer, in as few batches as the bounce buffer allows."""
+        """The blocks that have a buffer, in as few batches as the bounce buffer allows.
+
+        With `straight`, a block that is one object bypasses the bounce buffer.
+        """
         per_block = len(layout.placement.local_shards)
         block_bytes = self._runs_of(layout).size
         batch: list[_BlockCopy] = []
@@ -259,7 +276,7 @@ class NpuDevice(Device):
         for i, (block_id, count) in enumerate(zip(block_ids, num_tokens, strict=True)):
             objects = slice(i * per_block, (i + 1) * per_block)
             given = [buffer for buffer in buffers[objects] if buffer is not None]
-            if given and per_block == 1 and len(given[0]) == block_bytes:
+            if straight and given and per_block == 1 and len(given[0]) == block_bytes:
                 batch.append(_BlockCopy(block_id, count, objects, given[0], None))
             elif given:
                 if num_bounced == max(1, BOUNCE_BYTES // block_bytes):
@@ -271,18 +288,22 @@ class NpuDevice(Device):
                 num_bounced += 1
         yield batch
 
-    def _bounce_slot(self, layout: ObjectLayout, slot: int) -> tuple[memoryview, CopyPlan]:
-        """Room for one block in this thread's bounce buffer, and how to cut the block there."""
+    def _bounce(self, min_bytes: int) -> memoryview:
+        """This thread's bounce buffer, which is pinned."""
         thread = self._thread
-        block_bytes = self._runs_of(layout).size
-        if len(thread.bounce) < block_bytes:
+        if len(thread.bounce) < min_bytes:
             outgrown = thread.bounce
-            thread.bounce = self.allocate(max(BOUNCE_BYTES, block_bytes))
+            thread.bounce = self.allocate(max(BOUNCE_BYTES, min_bytes))
             thread.copy_plans.clear()
             if outgrown:
                 self.free(outgrown)
-        memory = thread.bounce[slot * block_bytes : (slot + 1) * block_bytes]
-        plans = thread.copy_plans.setdefault(layout, {})
+        return thread.bounce
+
+    def _bounce_slot(self, layout: ObjectLayout, slot: int) -> tuple[memoryview, CopyPlan]:
+        """Room for one block in this thread's bounce buffer, and how to cut the block there."""
+        block_bytes = self._runs_of(layout).size
+        memory = self._bounce(block_bytes)[slot * block_bytes : (slot + 1) * block_bytes]
+        plans = self._thread.copy_plans.setdefault(layout, {})
         if slot not in plans:
             plans[slot] = _packed(layout, address_of(memory)).copy_plan
         return memory, plans[slot]

@@ -20,7 +20,7 @@ from vllm_kvpool.metrics import Recorder
 from vllm_kvpool.transfer.guarded import GuardedStore
 from vllm_kvpool.transfer.movers import Mover
 from vllm_kvpool.transfer.movers.borrowed import BorrowedMover
-from vllm_kvpool.transfer.movers.sealed import SealedMover
+from vllm_kvpool.transfer.movers.device_buffers import DeviceBufferMover
 from vllm_kvpool.transfer.movers.staged import StagedMover
 from vllm_kvpool.transfer.movers.zero_copy import ZeroCopyMover
 from vllm_kvpool.transfer.runner import Transfers
@@ -41,8 +41,8 @@ def build_transfers(
     mover: Mover
     if object_format == "zero_copy":
         mover = ZeroCopyMover(layouts, device, store)
-    elif object_format == "sealed":
-        mover = SealedMover(layouts, device, store, labels, staging_bytes)
+    elif object_format == "device_buffers":
+        mover = DeviceBufferMover(layouts, device, store, labels, staging_bytes)
     else:
         mover = staged = StagedMover(layouts, device, store, labels, staging_bytes)
         if store.backend.lends_for_reads:

@@ -13,7 +13,6 @@ import torch
 from testkit.families import FAMILIES
 from tests.hosts.families.engine import Model, pool
 from vllm_kvpool.format.header import HEADER_BYTES
-from vllm_kvpool.format.seal import SEAL_BYTES
 
 # isort: split
 from vllm_ascend.core.kv_cache_placement import map_kvpp_layers_to_owners
@@ -68,12 +67,12 @@ def choose_blocks(model, candidates):
     }
 
 
-def round_trip(folder, source, target=None, *, sealed=False):
+def round_trip(folder, source, target=None, *, on_device=False):
     """Returns how many objects a block has, in each group that the pool keeps."""
     target = target or source
     saved = choose_blocks(source, range(1, source.cache_configs[0].num_blocks))
     loaded = choose_blocks(target, reversed(range(target.cache_configs[0].num_blocks)))
-    with pool(folder, sealed=sealed) as start:
+    with pool(folder, on_device=on_device) as start:
         saver, loader = start(source, SAVER_CANARY), start(target, LOADER_CANARY)
         for rank in saver.ranks:
             fill(rank, saved)
@@ -92,8 +91,7 @@ def round_trip(folder, source, target=None, *, sealed=False):
     shards = [sum(band.num_shards for band in bands[number]) for number in saved]
     objects = start.objects()
     assert len(objects) == NUM_BLOCKS * sum(shards)
-    payload = slice(SEAL_BYTES, -SEAL_BYTES) if sealed else slice(HEADER_BYTES, None)
-    assert not any(SAVER_CANARY in data[payload] for data in objects), "a canary was stored"
+    assert not any(SAVER_CANARY in data[HEADER_BYTES:] for data in objects), "a canary was stored"
     return shards
 
 
@@ -149,8 +147,8 @@ def test_each_distinct_page_is_stored_once_and_nothing_else_moves(
 
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "qwen4_mxfp8", "minimax_m3_int8"])
-def test_sealed_transfers_move_the_same_pages(tmp_path, family):
-    round_trip(tmp_path, Model(family), sealed=True)
+def test_device_buffers_move_the_same_pages(tmp_path, family):
+    round_trip(tmp_path, Model(family), on_device=True)
 
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "deepseek_v41"])

@@ -31,7 +31,7 @@ def choose_format(backend: Backend, settings: Settings) -> ObjectFormat:
     """Resolve the `zero_copy` option with the backend, or refuse what cannot work."""
     if isinstance(backend, ZeroCopyBackend) and len(settings.backends) == 1:
         if backend.choose_zero_copy(settings.zero_copy):
-            return "zero_copy" if settings.zero_copy else "sealed"
+            return "zero_copy" if settings.zero_copy else "device_buffers"
     elif settings.zero_copy:
         raise ConfigError(
             f"zero_copy=true does not work with backend {', '.join(settings.backends)}; it "
@@ -41,7 +41,7 @@ def choose_format(backend: Backend, settings: Settings) -> ObjectFormat:
 
 
 def reserve_buffers(vllm_config: Any, settings: Settings) -> None:
-    """Take the device memory of sealed transfers, if this engine will make them."""
+    """Take the memory of the device buffers, if this engine will use them."""
     if vllm_config.device_config.device_type != "npu" or settings.zero_copy is not None:
         return
     name, *other_tiers = settings.backends
@@ -49,5 +49,5 @@ def reserve_buffers(vllm_config: Any, settings: Settings) -> None:
     if other_tiers or not issubclass(backend_class, ZeroCopyBackend):
         return
     device = open_device(vllm_config, settings)
-    if choose_format(backend_class(settings.context(npu=device.npu)), settings) == "sealed":
+    if choose_format(backend_class(settings.context(npu=device.npu)), settings) == "device_buffers":
         device.reserve(settings.staging_bytes or DEFAULT_POOL_BYTES)

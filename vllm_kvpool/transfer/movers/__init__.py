@@ -1,9 +1,9 @@
 """What the runner asks of a way to move chunks. There are four:
 
-staged.py     through buffers in host memory, with checksums
-borrowed.py   the same objects, straight to and from memory that the store lends
-sealed.py     through buffers in device memory, with seals
-zero_copy.py  the store reads and writes KV itself
+staged.py          through buffers in host memory, with checksums
+borrowed.py        the same objects, straight to and from memory that the store lends
+device_buffers.py  through buffers in device memory, with checksums (checked_copies.py)
+zero_copy.py       the store reads and writes KV itself, and nothing is checked
 
 paths.py has their copies alone, for the self-test.
 """
@@ -15,7 +15,7 @@ from typing import Protocol
 from vllm_kvpool.backends.base import Outcome
 from vllm_kvpool.memory.layout import ObjectLayout
 from vllm_kvpool.transfer.chunks import Chunk
-from vllm_kvpool.transfer.movers.paths import HostPath
+from vllm_kvpool.transfer.movers.paths import CopyPath
 
 # Each chunk that was tried, in order, with an outcome for each of its pending keys. A mover may
 # give a chunk in several parts.
@@ -38,7 +38,7 @@ class Mover(Protocol):
     def blocks_per_chunk(self, layout: ObjectLayout) -> int:
         """The most blocks that `load` and `save` take in one chunk."""
 
-    def test_path(self, layout: ObjectLayout, num_tokens: int) -> AbstractContextManager[HostPath]:
+    def test_path(self, layout: ObjectLayout, num_tokens: int) -> AbstractContextManager[CopyPath]:
         """Lends its buffers to the self-test. No job has started yet."""
 
     def register_memory(self) -> None:

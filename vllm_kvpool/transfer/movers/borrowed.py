@@ -21,7 +21,7 @@ from vllm_kvpool.transfer.chunks import Chunk
 from vllm_kvpool.transfer.guarded import Call, GuardedStore
 from vllm_kvpool.transfer.guarded.probe import TEST_OBJECT_BYTES, new_test_key
 from vllm_kvpool.transfer.movers import Moves
-from vllm_kvpool.transfer.movers.paths import HostPath
+from vllm_kvpool.transfer.movers.paths import CopyPath
 from vllm_kvpool.transfer.movers.staged import (
     StagedMover,
     gather_objects,
@@ -66,7 +66,7 @@ class BorrowedMover:
         num_staged = self._staged.blocks_per_chunk(layout)
         return num_staged * max(1, CHUNK_BYTES // (num_staged * staged_block_bytes(layout)))
 
-    def test_path(self, layout: ObjectLayout, num_tokens: int) -> AbstractContextManager[HostPath]:
+    def test_path(self, layout: ObjectLayout, num_tokens: int) -> AbstractContextManager[CopyPath]:
         """The store's memory is tested once it is pinned."""
         return self._staged.test_path(layout, num_tokens)
 
@@ -181,7 +181,7 @@ class BorrowedMover:
                 outcomes = call.wait()
                 lent = dict(zip(keys, _lent_memory(keys, outcomes, loans), strict=True))
                 objects = [lent[key] if key else None for key in chunk.keys]
-                gather_objects(self._device, chunk, objects, self._labels)
+                gather_objects(self._device, chunk, objects, self._labels, are_lent=True)
                 self._store.backend.publish([loans[key] for key in keys if lent[key]])
             yield chunk, outcomes
 

@@ -1,16 +1,29 @@
 """A mover's copies between KV and its buffers, with no store behind them, for the self-test."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from vllm_kvpool.backends.base import Outcome
+from vllm_kvpool.format.header import HEADER_BYTES
+from vllm_kvpool.memory.buffers import Lease
 from vllm_kvpool.memory.device import Device
 from vllm_kvpool.memory.layout import ObjectLayout
+from vllm_kvpool.memory.patterns import WrongBytes
+from vllm_kvpool.transfer.chunks import Chunk
+from vllm_kvpool.transfer.movers.checked_copies import CheckedCopies, object_sizes
 
-READ_BYTES = 1 << 20  # of a device buffer at once, since a thread keeps the memory that it reads to
+
+class CopyPath(Protocol):
+    """Moves the first tokens of a block to buffers, and from there to another block."""
+
+    def save(self, block_id: int) -> Sequence[memoryview]:
+        """Returns the KV of each object as the buffers hold it, where the host can read it."""
+
+    def load(self, block_id: int) -> None: ...
 
 
 class HostPath(NamedTuple):
-    """Moves the first `num_tokens` of a block through `buffers`, one for each of its objects."""
+    """Moves `num_tokens` through `buffers` in host memory, one for each of a block's objects."""
 
     device: Device
     layout: ObjectLayout
@@ -18,7 +31,6 @@ class HostPath(NamedTuple):
     buffers: Sequence[memoryview]
 
     def save(self, block_id: int) -> Sequence[memoryview]:
-        """Returns what the buffers then hold, in memory that the host can read."""
         seeds = [0] * len(self.buffers)
         self.device.gather(self.layout, [block_id], [self.num_tokens], self.buffers, seeds)
         return self.buffers
@@ -28,14 +40,26 @@ class HostPath(NamedTuple):
         self.device.scatter(self.layout, [block_id], [self.num_tokens], self.buffers, seeds)
 
 
-class DevicePath(HostPath):
-    """The same, with one buffer in device memory."""
+class DevicePath(NamedTuple):
+    """Moves them as a whole object, through a `slot` in device memory and the check."""
+
+    device: Device
+    copies: CheckedCopies
+    layout: ObjectLayout
+    num_tokens: int
+    slot: Lease
 
     def save(self, block_id: int) -> Sequence[memoryview]:
-        self.device.pack(self.layout, [block_id], [self.num_tokens], self.buffers)
-        (buffer,) = self.buffers
-        parts = (buffer[at : at + READ_BYTES] for at in range(0, len(buffer), READ_BYTES))
-        return [memoryview(b"".join(self.device.read([part]) for part in parts))]
+        chunk = self._chunk(block_id)
+        self.copies.pack(chunk, self.slot)
+        (obj,) = self.slot.carve(object_sizes(chunk))
+        return [memoryview(bytes(self.device.mirror(obj[HEADER_BYTES:])))]
 
     def load(self, block_id: int) -> None:
-        self.device.unpack(self.layout, [block_id], [self.num_tokens], self.buffers)
+        outcomes = [Outcome.OK]
+        self.copies.unpack(self._chunk(block_id), self.slot, outcomes)
+        if outcomes != [Outcome.OK]:
+            raise WrongBytes("an object that was just saved does not match its checksum")
+
+    def _chunk(self, block_id: int) -> Chunk:
+        return Chunk(self.layout, [block_id], [self.num_tokens], ["self-test"], [0], job_id=0)

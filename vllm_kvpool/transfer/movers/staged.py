@@ -20,7 +20,7 @@ from vllm_kvpool.transfer.chunks import Chunk
 from vllm_kvpool.transfer.guarded import Call, GuardedStore
 from vllm_kvpool.transfer.guarded.probe import SCRATCH_BYTES
 from vllm_kvpool.transfer.movers import Moves
-from vllm_kvpool.transfer.movers.paths import DevicePath, HostPath
+from vllm_kvpool.transfer.movers.paths import CopyPath, HostPath
 
 CHUNK_BYTES = 8 << 20  # enough to hide Python's share of the time, little enough to stay in cache
 MIN_SLOTS = 4  # a slot is the room for one chunk in the buffer pool
@@ -39,7 +39,7 @@ class InFlight(NamedTuple):
     """A chunk whose store call has started."""
 
     chunk: Chunk
-    objects: list[memoryview]  # each is a header and a payload
+    slot: Lease
     call: Call
 
 
@@ -67,18 +67,18 @@ class StagedMover:
         pool_bytes = max(pool_bytes - SCRATCH_BYTES, min_bytes)
         blocks_per_slot = max(1, min(CHUNK_BYTES, pool_bytes // MIN_SLOTS) // block_bytes)
         self._slot_bytes = blocks_per_slot * block_bytes
-        # One load never takes the last slot, which other jobs may need.
-        load_calls = DISTANT_CALLS if store.backend.is_distant else LOAD_CALLS
-        self._load_calls = min(load_calls, pool_bytes // self._slot_bytes - 1)
-        self._save_calls = DISTANT_CALLS if store.backend.is_distant else SAVE_CALLS
-        memory = self._allocate(device, pool_bytes + SCRATCH_BYTES)
-        self._span = Span(address_of(memory), len(memory))  # the buffers, and the probe's scratch
-        self.buffers = BufferPool(memory[:pool_bytes])
-        owner = device if self._moves_spans else None
-        store.use_buffers(self.buffers, memory[pool_bytes:], on_device=owner)
         self._device = device
         self._store = store
         self._labels = labels
+        memory = self._allocate(pool_bytes + SCRATCH_BYTES)
+        self._span = Span(address_of(memory), len(memory))  # the buffers, and the probe's scratch
+        self.buffers = BufferPool(self._part_for_store(memory[:pool_bytes]))
+        owner = device if self._moves_spans else None
+        store.use_buffers(self.buffers, memory[pool_bytes:], on_device=owner)
+        # One load never takes the last slot, which other jobs may need.
+        load_calls = DISTANT_CALLS if store.backend.is_distant else LOAD_CALLS
+        self._load_calls = min(load_calls, self.buffers.span.size // self._slot_bytes - 1)
+        self._save_calls = DISTANT_CALLS if store.backend.is_distant else SAVE_CALLS
 
     def load(self, chunks: Iterable[Chunk], deadline: float) -> Moves:
         finish = partial(self._finish_load, deadline)
@@ -96,13 +96,11 @@ class StagedMover:
         return self._slot_bytes // staged_block_bytes(layout)
 
     @contextmanager
-    def test_path(self, layout: ObjectLayout, num_tokens: int) -> Iterator[HostPath]:
+    def test_path(self, layout: ObjectLayout, num_tokens: int) -> Iterator[CopyPath]:
         slot = self.buffers.take(self._slot_bytes)
         assert slot is not None
         try:
-            buffers = slot.carve(layout.copy_plan.sizes(num_tokens))
-            path_class = DevicePath if self._moves_spans else HostPath
-            yield path_class(self._device, layout, num_tokens, buffers)
+            yield self._path_through(slot, layout, num_tokens)
         finally:
             slot.release()
 
@@ -118,8 +116,16 @@ class StagedMover:
     def describe(self) -> str:
         return f"staged through {format_size(self._span.size)} a rank"
 
-    def _allocate(self, device: Device, pool_bytes: int) -> memoryview:
-        return device.allocate(pool_bytes)
+    def _allocate(self, num_bytes: int) -> memoryview:
+        return self._device.allocate(num_bytes)
+
+    def _part_for_store(self, memory: memoryview) -> memoryview:
+        """The part of the buffers' memory that store calls may use."""
+        return memory
+
+    def _path_through(self, slot: Lease, layout: ObjectLayout, num_tokens: int) -> CopyPath:
+        buffers = slot.carve(layout.copy_plan.sizes(num_tokens))
+        return HostPath(self._device, layout, num_tokens, buffers)
 
     def _overlap(
         self,
@@ -127,7 +133,7 @@ class StagedMover:
         chunks: Iterable[Chunk],
         deadline: float,
         max_calls: int,
-        start: Callable[[Chunk, list[memoryview], Lease], Call],
+        start: Callable[[Chunk, Lease], Call],
         finish: Callable[[InFlight], list[Outcome]],
     ) -> Moves:
         """Start and finish each chunk, so that one is copied while the store works on others."""
@@ -145,8 +151,7 @@ class StagedMover:
                 if slot is not None:
                     slots.append(slot)
                     chunk = waiting.popleft()
-                    objects = slot.carve([HEADER_BYTES + size for size in chunk.payload_sizes()])
-                    in_flight.append(InFlight(chunk, objects, start(chunk, objects, slot)))
+                    in_flight.append(InFlight(chunk, slot, start(chunk, slot)))
                 elif in_flight:
                     chunk = in_flight[0].chunk
                     outcomes = finish(in_flight.popleft())
@@ -158,8 +163,9 @@ class StagedMover:
             for slot in slots:
                 slot.release()
 
-    def _start_save(self, chunk: Chunk, objects: list[memoryview], slot: Lease) -> Call:
-        """Copy the chunk's KV into `objects`, and hand those to the store."""
+    def _start_save(self, chunk: Chunk, slot: Lease) -> Call:
+        """Copy the chunk's KV into `slot`, and hand its objects to the store."""
+        objects = _objects_in(slot, chunk)
         pending = [obj if key else None for key, obj in zip(chunk.keys, objects, strict=True)]
         gather_objects(self._device, chunk, pending, self._labels)
         used_ns = chunk.select_pending(chunk.used_ns)
@@ -168,29 +174,36 @@ class StagedMover:
     def _finish_save(self, started: InFlight) -> list[Outcome]:
         return started.call.wait()
 
-    def _start_load(self, chunk: Chunk, objects: list[memoryview], slot: Lease) -> Call:
-        return self._store.get(chunk.pending_keys, objects, slot)
+    def _start_load(self, chunk: Chunk, slot: Lease) -> Call:
+        return self._store.get(chunk.pending_keys, _objects_in(slot, chunk), slot)
 
     def _finish_load(self, deadline: float, started: InFlight) -> list[Outcome]:
         """Wait for the store, and copy into KV each block whose objects have all arrived."""
-        chunk, objects, call = started
+        chunk, slot, call = started
         outcomes = list(call.wait(deadline))
         arrived = [
             obj if outcome is Outcome.OK else None
-            for obj, outcome in zip(objects, outcomes, strict=True)
+            for obj, outcome in zip(_objects_in(slot, chunk), outcomes, strict=True)
         ]
         scatter_objects(self._device, chunk, arrived, outcomes)
         return outcomes
 
 
-def gather_objects(device: Device, chunk: Chunk, objects: Buffers, labels: Labels) -> None:
+def _objects_in(slot: Lease, chunk: Chunk) -> list[memoryview]:
+    """Each is a header and a payload."""
+    return slot.carve([HEADER_BYTES + size for size in chunk.payload_sizes()])
+
+
+def gather_objects(
+    device: Device, chunk: Chunk, objects: Buffers, labels: Labels, *, are_lent: bool = False
+) -> None:
     """Fill each of the chunk's objects that is not None, from its header to its checksum."""
     seeds = [
         header.write_header(obj, key, labels) if obj and key else 0
         for key, obj in zip(chunk.keys, objects, strict=True)
     ]
     payloads = [obj[HEADER_BYTES:] if obj else None for obj in objects]
-    crcs = device.gather(chunk.layout, chunk.block_ids, chunk.num_tokens, payloads, seeds)
+    crcs = device.gather(chunk.layout, chunk.block_ids, chunk.num_tokens, payloads, seeds, are_lent)
     for obj, crc in zip(objects, crcs, strict=True):
         if obj:
             header.seal(obj, crc)

@@ -22,7 +22,7 @@ HOLD_THREADS = 64  # each waits on behalf of one job
 
 
 class ZeroCopyMover:
-    """A `Mover` that hands the store the addresses of KV. Objects have no header and no seal.
+    """A `Mover` that hands the store the addresses of KV. Objects have no header and no check.
 
     A job leaves a late call behind at its deadline, so that it holds up no other job. But the job
     does not end, and so keeps its blocks, until that call can no longer touch them.
