@@ -9,6 +9,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from testkit import models
 from testkit.engines import CHECKOUT, launch
@@ -28,6 +29,22 @@ def test_weights_are_known_by_their_content_and_not_their_path(rig, gqa):
     with rig.plain(folder) as plain, rig.engine(plain, pool) as impostor:
         assert impostor.hit(tokens) == 0
     assert rig.engine(gqa, pool, model=moved).hit(tokens) == 256
+
+
+def test_a_checkpoint_with_a_few_edited_values_gets_none_of_the_originals_kv(rig, gqa):
+    pool, tokens = rig.pool(), prompt(257)
+    with rig.engine(gqa, pool) as original:
+        assert original.hit(tokens) == 0
+    edited = shutil.copytree(gqa.model, rig.path("edited"))
+    weights = load_file(edited / "model.safetensors")
+    rows = [token for token in tokens if token % 2 and 400 < token < 1600][:14]
+    weights["model.embed_tokens.weight"][rows, :32] *= -1  # between evenly spaced samples
+    save_file(weights, edited / "model.safetensors", {"format": "pt"})
+
+    engine = rig.engine(plain := rig.plain(edited), pool)
+    right, wrong = (each.complete(tokens).logprobs for each in (plain, gqa))
+    assert right != pytest.approx(wrong, abs=1e-3)
+    assert [engine.hit(tokens), engine.hit(tokens)] == [0, 256]
 
 
 def test_an_engine_whose_link_moves_during_start_up_runs_and_shares_nothing(rig, gqa):

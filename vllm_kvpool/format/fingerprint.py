@@ -86,6 +86,10 @@ def _sample(fd: int, start: int, end: int, count: int) -> bytes:
     return b"".join(os.pread(fd, SAMPLE_BYTES, offset) for offset in offsets)
 
 
+def file_digest(path: Path) -> str:
+    return sha256(path.read_bytes()).hexdigest()
+
+
 def adapter_digest(folder: Path) -> str:
     """A digest of every byte of a LoRA adapter: they are small, and often differ in few values."""
     hasher = sha256()

@@ -7,10 +7,11 @@ import json
 import logging
 import re
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_kvpool.ascend_store.engine import releases, versions
 from vllm_kvpool.ascend_store.engine.fingerprint import host_settings, weights
+from vllm_kvpool.ascend_store.engine.fingerprint.start_up import StartUp, WeightParts
 from vllm_kvpool.config import Settings
 from vllm_kvpool.format.fingerprint import short_digest
 from vllm_kvpool.format.keys import digest
@@ -22,6 +23,16 @@ _PROVENANCE = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_ve
 _MEDIA_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate")
 # The types of rotary embedding whose factors depend on max_model_len.
 _ROPE_BY_LIMIT = re.compile(r'"(rope_)?type": "(longrope|dynamic)"')
+
+
+class _Begun(NamedTuple):
+    """What a rank has noted before it loads its model."""
+
+    model: Any  # its config, which is held so that no other gets its id
+    weights: StartUp
+
+
+_begun: dict[int, _Begun] = {}  # by that id
 
 
 def fingerprint_parts(vllm_config: Any, settings: Settings, rank: int = 0) -> dict[str, str]:
@@ -36,21 +47,28 @@ def fingerprint_parts(vllm_config: Any, settings: Settings, rank: int = 0) -> di
 
 
 def begin(vllm_config: Any) -> None:
-    """Call on each worker before the weights load. A second call does nothing."""
+    """Call on each worker before the weights load. A second call before that does nothing."""
+    earlier = _begun.get(id(vllm_config.model_config))
+    if earlier is None or earlier.weights.result is not None:
+        start_up = StartUp(vllm_config, draft_model(vllm_config))
+        _begun[id(vllm_config.model_config)] = _Begun(vllm_config.model_config, start_up)
 
 
-def weight_parts(vllm_config: Any) -> Future[dict[str, str | None]]:
+def files_have_changed(vllm_config: Any) -> bool:
+    """Whether a checkpoint is known to differ from what it was at `begin`. It hashes nothing."""
+    begun = _begun.get(id(vllm_config.model_config))
+    return begun is not None and begun.weights.files_have_changed()
+
+
+def weight_parts(vllm_config: Any) -> Future[WeightParts]:
     """The parts `weights` and, with a drafter, `draft`. Call after the weights have loaded.
 
     None stands for weights of which the files cannot say what this rank has loaded.
     """
-    model = vllm_config.model_config
-    parts = {"weights": weights.of_files(model, vllm_config)}
-    if draft := draft_model(vllm_config):
-        is_same = draft.model == model.model
-        parts["draft"] = parts["weights"] if is_same else weights.of_files(draft, vllm_config)
-    future: Future[dict[str, str | None]] = Future()
-    future.set_result(parts)
+    if begun := _begun.get(id(vllm_config.model_config)):
+        return begun.weights.finish()
+    future: Future[WeightParts] = Future()
+    future.set_result({"weights": None} | ({"draft": None} if draft_model(vllm_config) else {}))
     return future
 
 

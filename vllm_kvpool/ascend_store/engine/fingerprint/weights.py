@@ -61,21 +61,6 @@ def identify(model: Any, vllm_config: Any, settings: Settings, *, must_read: boo
     )
 
 
-def of_files(model: Any, vllm_config: Any) -> str | None:
-    """A digest of the checkpoint; None if its files cannot say what this rank has loaded."""
-    load, source = vllm_config.load_config, _source(model)
-    if load.load_format == "dummy":
-        return None
-    try:
-        checkpoint = locate(source, model.revision, load)
-        files = _loaded_files(checkpoint, load.load_format)
-        found = checkpoint_digest(files)
-        changed = changed_since_start(source, checkpoint, files + _guides(checkpoint), vllm_config)
-    except Exception:  # each model hub has its own errors
-        return None
-    return found if files and not changed else None
-
-
 def as_released(model: Any, vllm_config: Any) -> str | None:
     """The digest that release 0.1.0 made, which covered the files that are not loaded too.
 
