@@ -363,7 +363,7 @@ def test_another_hosts_temporary_file_is_swept_only_once_it_is_old(tmp_path, mon
 
     open_pool(tmp_path)
     assert temporaries(tmp_path)
-    monkeypatch.setattr(folder, "_ORPHAN_AGE_S", -1)
+    monkeypatch.setattr(folder.Folder, "is_old", lambda *_: True)
     open_pool(tmp_path)
     assert not temporaries(tmp_path)
 

@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -22,6 +23,7 @@ from vllm_kvpool.backends.expiry import expiring_key
 from vllm_kvpool.backends.file.capacity import Capacity, read_capacity
 from vllm_kvpool.backends.file.eviction import Evictor, Written
 from vllm_kvpool.backends.file.folder import BUCKETS, GONE, Folder
+from vllm_kvpool.backends.file.leftovers import Strays, describe_trash
 from vllm_kvpool.backends.file.pins import Pins
 from vllm_kvpool.backends.file.reserve import Reserve, Room
 from vllm_kvpool.backends.file.usage import UsageFile
@@ -58,8 +60,10 @@ class FileBackend(Backend):
         self.root = mistakes.check(self._read_root) or ""
         asked_bytes = mistakes.check(read_capacity, context.options.get("fs_capacity")) or 0
         mistakes.raise_any()
-        self._folder = Folder(self.root)
+        self._folder = Folder(self.root, context.transfer_timeout_s)
         self._evictor = Evictor(self._folder)
+        self._strays = Strays(self._folder)
+        self._trash = ""  # for `what_stays`
         self._reserve = Reserve(self.root)
         self._capacity = Capacity(asked_bytes)
         self._limit_note = ""  # for `describe`, if the filesystem cannot hold the capacity
@@ -88,6 +92,7 @@ class FileBackend(Backend):
             while self.warnings:
                 logger.warning("kvpool: %s", self.warnings.pop(0))
             self._join()
+        self._trash = describe_trash(nearest_existing(self._folder.tmp))
         usage = self._evictor.peek()
         self._capacity.follow(usage)
         disk = os.statvfs(nearest)
@@ -184,11 +189,9 @@ class FileBackend(Backend):
                 yield Entry(key, size)
 
     def clear(self, prefix: str) -> int:
-        self._folder.clock.compare()
-        self._folder.remove_orphans()
         num_removed = 0
         for bucket in range(BUCKETS):
-            if found := self._folder.scan(bucket, prefix, tidy=True):
+            if found := self._folder.scan(bucket, prefix):
                 with self._locked() as usage:
                     sizes = [self._evictor.remove(usage, key) for _, key, _, _ in found]
                 num_removed += len(sizes) - sizes.count(None)
@@ -198,6 +201,29 @@ class FileBackend(Backend):
         """Counts the files themselves, so it is right also after an operator's `rm`."""
         used_bytes = sum(entry.size for entry in self.entries(""))
         return Usage(used_bytes, self._capacity.limit_bytes(used_bytes))
+
+    def wipe_leftovers(self) -> None:
+        self._folder.clock.compare()
+        if self.context.serving:
+            self._strays.sweep()
+            return
+        self._strays.remove_all(self.context.connect_timeout_s / 2)
+        if dangling := self._evictor.expiry.dangling():
+            with self._locked() as usage:
+                for key, outcome in zip(dangling, self.exists(dangling), strict=True):
+                    if outcome is Outcome.ABSENT:
+                        self._evictor.remove(usage, key)
+
+    def what_stays(self) -> str:
+        return self._trash
+
+    def put_marks(self, keys: Sequence[str], value: memoryview) -> list[Outcome]:
+        try:
+            with self._locked():
+                self._evictor.pins.add_for_good(keys)
+        except OSError as error:
+            return [self._write_failure(error.errno)] * len(keys)
+        return self.put(keys, [value] * len(keys), [time.time_ns()] * len(keys))
 
     def expiries(self, stems: Sequence[str]) -> list[int | Outcome]:
         if not self._evictor.expiry.is_in_use():
@@ -235,6 +261,15 @@ class FileBackend(Backend):
         except OSError as error:
             return [self._write_failure(error.errno)] * len(keys)
         return list((found | dict.fromkeys(stored.keys() - pinned, Outcome.FULL)).values())
+
+    def pass_pins(self, keys: Sequence[str], heirs: Sequence[str]) -> list[Outcome]:
+        try:
+            with self._locked():
+                found = zip(keys, heirs, self.exists(heirs), strict=True)
+                self._evictor.pins.pass_on({k: heir for k, heir, it in found if it is Outcome.OK})
+        except OSError as error:
+            return [self._write_failure(error.errno)] * len(keys)
+        return [Outcome.OK] * len(keys)
 
     def pinned_bytes(self) -> int:
         return Pins(self._folder).num_bytes()

@@ -153,7 +153,9 @@ class Evictor:
         for num_scans in range(BUCKETS):
             while victim := self._victims.take():
                 used_ns, key = victim
-                if key in self.pins and not self._only_pins_are_left:
+                if self.pins.is_for_good(key) or (
+                    key in self.pins and not self._only_pins_are_left
+                ):
                     continue
                 try:
                     if (evicted_bytes := self.remove(usage, key, used_ns)) is not None:
@@ -177,7 +179,7 @@ class Evictor:
         for _ in range(BUCKETS):
             found = []
             with suppress(PermissionError):  # a bucket that is closed to this user keeps its count
-                found = folder.scan(usage.next_bucket, tidy=True)
+                found = folder.scan(usage.next_bucket)
                 usage.bucket_bytes[usage.next_bucket] = sum(size for _, _, size, _ in found)
             sample += [(used_ns, key, ctime_ns) for used_ns, key, _, ctime_ns in found]
             usage.next_bucket = (usage.next_bucket + 1) % BUCKETS
@@ -192,8 +194,8 @@ class Evictor:
         dated = sorted((corrected.get(key, used_ns), key) for used_ns, key, _ in sample)
         unpinned = [victim for victim in dated if victim[1] not in self.pins]
         self._only_pins_are_left = not unpinned
-        dated = unpinned or dated
+        dated = unpinned or [victim for victim in dated if not self.pins.is_for_good(victim[1])]
         num_victims = max(min_victims, len(sample) // _SCANNED_PER_VICTIM)
         self._victims.replace(dated[:num_victims], folder.clock.now_ns())
         self._audited_at = time.monotonic()
-        return bool(sample)
+        return bool(dated)

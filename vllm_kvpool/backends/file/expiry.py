@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from vllm_kvpool import _files
-from vllm_kvpool.backends.expiry import has_expired, split_expiry
-from vllm_kvpool.backends.file.folder import GONE, Folder, bucket_of
+from vllm_kvpool.backends.expiry import NUM_DIGITS, has_expired, split_expiry
+from vllm_kvpool.backends.file.folder import GONE, Folder, bucket_of, list_names
 
 _MS_PER_MINUTE = 60_000
 
@@ -48,10 +48,16 @@ class ExpiryIndex:
 
     def due(self, as_of_ms: int) -> Iterator[str]:
         """The keys that have expired by then."""
-        for minute in _names(self._due):
+        for minute in list_names(self._due):
             if minute.isdecimal() and int(minute) <= as_of_ms // _MS_PER_MINUTE:
-                names = _names(os.path.join(self._due, minute))
+                names = list_names(os.path.join(self._due, minute))
                 yield from (name for name in names if has_expired(name, as_of_ms))
+
+    def dangling(self) -> list[str]:
+        """The keys that have links and no object. Without the lock, one may be about to get it."""
+        keys = list(self.due(10**NUM_DIGITS))
+        results = _files.exists(list(map(self._folder.path, keys)))
+        return [key for key, result in zip(keys, results, strict=True) if -result in GONE]
 
     def add(self, key: str) -> None:
         """Does nothing for a key that never expires, and nor does `discard`."""
@@ -90,12 +96,3 @@ class ExpiryIndex:
             except FileNotFoundError:
                 self._folder.make(self._top, self._stems, self._due, os.path.dirname(path))
                 os.symlink(str(expires_ms), path)
-
-
-def _names(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError as error:
-        if error.errno not in GONE:
-            raise
-    return []

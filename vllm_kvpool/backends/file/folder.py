@@ -30,10 +30,10 @@ from vllm_kvpool.backends.file.clock import NS_PER_S, Clock
 BUCKETS = 256
 GONE = (errno.ENOENT, errno.ESTALE)  # NFS gives the second for a file that another host deleted
 KEY = "[A-Za-z0-9_:-]+"
-_NOTE_SUFFIX = ".used"
-_OBJECT = re.compile(rf"({KEY})\.safetensors")
+NOTE_SUFFIX = ".used"
+OBJECT = re.compile(rf"({KEY})\.safetensors")
 _TEMPORARY = re.compile(r"([0-9a-f]{8})-([0-9]{1,9})-[0-9a-f]+")
-_ORPHAN_AGE_S = 600
+_ORPHAN_AGE_S = 30  # at least. With a sweep every 15 s, expired KV then goes within a minute
 
 
 def bucket_of(key: str) -> int:
@@ -55,7 +55,7 @@ class Folder:
     Whatever it creates is open to the users who may write to the root, whatever the umask.
     """
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, write_timeout_s: float = 0.0) -> None:
         self.root = root
         self.top = os.path.join(root, "kvpool-v1")
         self.tmp = os.path.join(self.top, "tmp")
@@ -66,11 +66,12 @@ class Folder:
         self.clock = Clock(self.tmp)
         self.is_nfs = False
         self._access = Access()  # as last seen, which outlasts a deleted root
-        self._buckets = [f"{self.top}/{bucket:02x}/" for bucket in range(BUCKETS)]
+        self.buckets = [f"{self.top}/{bucket:02x}/" for bucket in range(BUCKETS)]
         self._host = _host_tag()
+        self._orphan_age_s = max(_ORPHAN_AGE_S, write_timeout_s)
 
     def path(self, key: str) -> str:
-        return f"{self._buckets[bucket_of(key)]}{key}.safetensors"
+        return f"{self.buckets[bucket_of(key)]}{key}.safetensors"
 
     def temporaries(self, count: int) -> list[str]:
         stem = f"{self.tmp}/{self._host}-{os.getpid()}-{os.urandom(8).hex()}"
@@ -94,7 +95,7 @@ class Folder:
 
     def repair_access(self) -> None:
         files = (self.usage_file, self.victims_file, self.pins_file)
-        paths = (self.tmp, self.history, *files, *self._buckets)
+        paths = (self.tmp, self.history, *files, *self.buckets)
         with suppress(OSError):
             self._access.repair(self.top, (os.path.basename(path.rstrip("/")) for path in paths))
 
@@ -174,41 +175,49 @@ class Folder:
                 raise
         if stored.has_note:
             with suppress(OSError):
-                os.unlink(path + _NOTE_SUFFIX)
+                os.unlink(path + NOTE_SUFFIX)
 
-    def scan(
-        self, bucket: int, prefix: str = "", *, tidy: bool = False
-    ) -> list[tuple[int, str, int, int]]:
-        """The date, key, size and ctime of the pool's own objects in one bucket.
-
-        `tidy` removes the notes that have no object.
-        """
-        entries = _files.scan(self._buckets[bucket])
+    def scan(self, bucket: int, prefix: str = "") -> list[tuple[int, str, int, int]]:
+        """The date, key, size and ctime of the pool's own objects in one bucket."""
+        entries = _files.scan(self.buckets[bucket])
         notes = {
-            name.removesuffix(_NOTE_SUFFIX): (noted_ns, ctime_ns)
+            name.removesuffix(NOTE_SUFFIX): (noted_ns, ctime_ns)
             for name, _, noted_ns, ctime_ns in entries
-            if name.endswith(_NOTE_SUFFIX)
+            if name.endswith(NOTE_SUFFIX)
         }
-        if tidy and notes:
-            for name in filter(_OBJECT.fullmatch, notes.keys() - {entry[0] for entry in entries}):
-                with suppress(OSError):
-                    os.unlink(self._buckets[bucket] + name + _NOTE_SUFFIX)
         return [
             (_last_use_ns(mtime_ns, notes.get(name)) if notes else mtime_ns, key, size, ctime_ns)
             for name, size, mtime_ns, ctime_ns in entries
-            if (match := _OBJECT.fullmatch(name))
+            if (match := OBJECT.fullmatch(name))
             and (key := match[1]).startswith(prefix)
             and bucket_of(key) == bucket
         ]
+
+    def list_temporaries(self) -> list[str]:
+        return [f"{self.tmp}/{name}" for name in list_names(self.tmp) if _TEMPORARY.fullmatch(name)]
+
+    def is_old(self, ctime_ns: int) -> bool:
+        """Whether a transfer that last changed a file at this time has ended, or been given up."""
+        return abs(self.clock.now_ns() - ctime_ns) > self._orphan_age_s * NS_PER_S
 
     def remove_orphans(self) -> None:
         """Remove what killed writers left: at once if they ran here, else once it is old."""
         for name, _, _, ctime_ns in _files.scan(self.tmp):
             if match := _TEMPORARY.fullmatch(name):
                 is_dead = match[1] == self._host and not _is_running(int(match[2]))
-                if is_dead or abs(self.clock.now_ns() - ctime_ns) > _ORPHAN_AGE_S * NS_PER_S:
+                if is_dead or self.is_old(ctime_ns):
                     with suppress(OSError):
                         os.unlink(os.path.join(self.tmp, name))
+
+
+def list_names(folder: str) -> list[str]:
+    """Empty for a folder that is gone."""
+    try:
+        return os.listdir(folder)
+    except OSError as error:
+        if error.errno not in GONE:
+            raise
+    return []
 
 
 def _last_use_ns(mtime_ns: int, note: tuple[int, int] | None) -> int:

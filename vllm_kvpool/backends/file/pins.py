@@ -6,7 +6,7 @@ when a pin ends, the object's size and its key. A key's last line counts.
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from vllm_kvpool.backends.expiry import now_ms
@@ -16,6 +16,7 @@ from vllm_kvpool.backends.pins import Pin, PinTable
 _LINE = re.compile(rf"^([0-9]{{1,19}}) ([0-9]{{1,19}}) ({KEY})\n".encode(), re.MULTILINE)
 _FIRST_LINE_BYTES = 17
 _MIN_LINES_TO_REWRITE = 1024
+_FOR_GOOD = Pin(until_ms=2**62, size=0)  # never evicted, and takes none of the pins' share
 
 
 class Pins:
@@ -33,6 +34,9 @@ class Pins:
     def __contains__(self, key: str) -> bool:
         return key in self._current()
 
+    def is_for_good(self, key: str) -> bool:
+        return self._current().pins.get(key) == _FOR_GOOD
+
     def num_bytes(self) -> int:
         return self._current().num_bytes()
 
@@ -42,6 +46,21 @@ class Pins:
         pinned = table.add(sizes, until_ms, capacity_bytes)
         self._append({key: table.pins[key] for key in pinned})
         return pinned
+
+    def add_for_good(self, keys: Iterable[str]) -> None:
+        pins = dict.fromkeys(keys, _FOR_GOOD)
+        self._current().pins.update(pins)
+        self._append(pins)
+
+    def pass_on(self, heirs: Mapping[str, str]) -> None:
+        """Move each key's pin, if it has one, to its heir."""
+        table, passed = self._current(), {}
+        for key, heir in heirs.items():
+            if key in table:
+                passed[heir] = max(table.pins[key], table.pins.get(heir, Pin(0, 0)))
+                self.discard(key)
+        table.pins.update(passed)
+        self._append(passed)
 
     def discard(self, key: str) -> None:
         """The object is gone, so its share is free."""
