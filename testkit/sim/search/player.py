@@ -155,7 +155,6 @@ class Player:
         """`reset_prefix_cache` at any moment, with the same weights."""
         engine = self.engines[choice % len(self.engines)]
         engine.scheduler.reset_prefix_cache(reset_connector=True)
-        self.shared &= engine.setup.options["on_reset"] == "keep"
 
     def pause(self, choice):
         """As vLLM pauses, in one of its three modes; then new weights, where that is allowed."""
