@@ -68,7 +68,7 @@ def _lookups(bucket: Bucket, proxy: Proxy, num_tokens: int, rounds: int) -> Iter
             query = GroupQuery(0, [BandShards(0, KV_HEADS)], 128, [*range(num_blocks)], asked, True)
             proxy.take_requests()
             started = time.perf_counter()
-            (present,), failure, *_ = presence.find(store, [PREFIX], [query], is_exact)
+            (present,), failure, *_ = presence.find(store, PREFIX, [query], is_exact)
             times[side].append(1000 * (time.perf_counter() - started))
             _require(not failure and present.rstrip(b"\0") == b"\1" * num_hits, f"lookup: {side}")
             requests = proxy.take_requests()

@@ -5,12 +5,15 @@ and vLLM tells no connector of a reload. So the digest is taken as the worker lo
 """
 
 import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from vllm_kvpool.ascend_store.messages import adapter_reference
-from vllm_kvpool.format.fingerprint import adapter_digest
+from vllm_kvpool.format.fingerprint import adapter_digest, short_digest
+from vllm_kvpool.transfer.jobs import Job
 
 logger = logging.getLogger("vllm.kvpool")
 
@@ -90,10 +93,22 @@ class Adapters:
         # vLLM keeps one adapter for each id, so this one now serves every name that has had the id.
         names = {old.name for old in self._loaded.values() if old.adapter_id == request.lora_int_id}
         for name in names | {request.lora_name}:
-            self._record_content(name, files.digest if files else None)
+            self._record_content(name, _content(request, files) if files else None)
         if files:
             loaded = _Loaded(request.lora_name, request.lora_int_id, files)
             self._loaded[adapter_reference(request)] = loaded
+
+    def distrust(self, reference: bytes) -> None:
+        """The ranks have different copies. As after a replacement, the engine's own prefix cache
+        keeps their KV under the name, whatever is loaded later."""
+        if self.digest(reference) is not None:
+            name = self._loaded[reference].name
+            self._digest_of_name[name] = None
+            logger.warning(
+                "kvpool: the ranks have different copies of LoRA adapter %r, so its requests now "
+                "bypass the pool; give every node the same files, and load them under a new name",
+                name,
+            )
 
     def _record_content(self, name: str, digest: str | None) -> None:
         """A name that has had two contents is never trusted again: running requests, and the
@@ -105,6 +120,58 @@ class Adapters:
                 "each version under a name and an id of its own",
                 name,
             )
+
+
+class Agreement:
+    """Starts a job with an adapter only once every rank has said that it has the same one.
+
+    A rank's KV depends on the others' copies too, and any rank may read its copy again in any step.
+    So each job has a vote of its own. The scheduler side passes all votes on to all ranks.
+    """
+
+    def __init__(self, adapters: Adapters, num_ranks: int) -> None:
+        self._adapters = adapters
+        self._num_ranks = num_ranks
+        self._votes: dict[int, list[str | None]] = defaultdict(list)  # by job id
+        self._waiting: dict[int, tuple[bytes, Callable[[], None]]] = {}  # the same
+
+    def vote(self, job: Job) -> list[tuple[int, str | None]]:
+        """For this rank's report. Call it for each job, also for one that will not start."""
+        if job.adapter is None or self._num_ranks == 1:
+            return []
+        return [(job.id, self._adapters.digest(job.adapter))]
+
+    def start_once_agreed(self, job: Job, start: Callable[[], None]) -> None:
+        if job.adapter is None or self._num_ranks == 1:
+            start()
+        else:
+            self._waiting[job.id] = job.adapter, start
+
+    def holds_back(self, job: Job) -> bool:
+        return job.id in self._waiting
+
+    def count(self, votes: Iterable[tuple[int, str | None]]) -> list[int]:
+        """Start the jobs on which the ranks agree. Returns the ids of those that must fail."""
+        refused = []
+        for job_id, digest in votes:
+            self._votes[job_id].append(digest)
+            if len(self._votes[job_id]) < self._num_ranks:
+                continue
+            digests = set(self._votes.pop(job_id))
+            if job_id not in self._waiting:  # it has failed on this rank already
+                continue
+            reference, start = self._waiting.pop(job_id)
+            if len(digests) == 1:
+                start()
+            else:
+                self._adapters.distrust(reference)
+                refused.append(job_id)
+        return refused
+
+
+def _content(request: Any, files: AdapterFiles) -> str:
+    """With `is_3d_lora_weight`, vLLM reads the same experts' tensors in another layout."""
+    return short_digest([files.digest, "3d"]) if request.is_3d_lora_weight else files.digest
 
 
 def _read_files(request: Any) -> AdapterFiles | None:
