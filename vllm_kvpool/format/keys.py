@@ -88,14 +88,12 @@ def split_key(key: str) -> tuple[str, str]:
     return f"{key[:_TAG_START]}{fingerprint}:", tag
 
 
-def is_plain(key: str) -> bool:
-    """Whether a key has neither a salt tag nor an expiry, as all keys before format 4."""
-    return "-" not in key
-
-
 def may_hide_salt(key: str) -> bool:
-    """Whether the object may be a salted request's although its key has no tag."""
-    return is_older(key) and is_plain(key)
+    """Whether the object may be a salted request's although its key has no tag.
+
+    The release's first commit wrote neither tags nor expiries.
+    """
+    return is_older(key) and "-" not in key
 
 
 def object_key(prefix: str, group: int, band: int, shard: int, block: BlockHash) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from vllm_kvpool.ascend_store.messages import GroupQuery
 from vllm_kvpool.ascend_store.worker.sampling import SampledLookup
 from vllm_kvpool.backends.base import Outcome
-from vllm_kvpool.format.keys import OlderPrefix, object_key, split_key
+from vllm_kvpool.format.keys import OlderPrefix, object_key
 from vllm_kvpool.metrics import LookupFailure
 from vllm_kvpool.sizes import cdiv
 from vllm_kvpool.transfer.breaker import StoreState
@@ -73,8 +73,6 @@ def find(
     An object that has a time to live counts if over `min_life_s` of it is left. `prefix`,
     `salt_tag` and `older` are as for `choose_naming`.
     """
-    if not isinstance(prefix, str):  # TEMPORARY: until no caller gives a list
-        prefix, salt_tag = prefix[0], split_key(prefix[0])[1]
     deadline = time.monotonic() + store.timeout("exists").seconds
     if (naming := choose_naming(store, prefix, salt_tag, older, deadline)) is None:
         why = _why_no_answer(deadline) if store.admits("exists") else "breaker"

@@ -279,7 +279,7 @@ class GuardedStore:
     def put_spans(
         self, keys: Sequence[str], spans: Sequence[Runs], lease: Lease | None = None
     ) -> Call:
-        """Replaces a hidden key only from a `lease`, whose objects are sealed. Removing an
+        """Replaces a hidden key only from a `lease`, whose objects are checked. Removing an
         object under its readers is safe only if they check what they read."""
         put = self._put_spans if lease else self.zero_copy_backend.put_spans
         return self._start("put", _Batch(put, keys, [spans]), lease)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from vllm_kvpool.format.keys import OlderPrefix, split_key
+from vllm_kvpool.format.keys import OlderPrefix
 from vllm_kvpool.transfer.guarded import GuardedStore
 from vllm_kvpool.transfer.naming.migrating import MigratingNaming
 from vllm_kvpool.transfer.naming.usual import Naming
@@ -20,8 +20,6 @@ def choose_naming(
 
     For a salt it asks the store about erasures, and gives None if there is no answer.
     """
-    if salt_tag:
-        prefix = split_key(prefix)[0]  # TEMPORARY: until no caller tags it
     erasure = find_erasure(store, salt_tag, deadline)
     if not erasure.is_known:
         return None

@@ -10,7 +10,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from vllm_kvpool.ascend_store.engine import versions
-from vllm_kvpool.ascend_store.engine.fingerprint import draft_model, host_settings, weights
+from vllm_kvpool.ascend_store.engine.fingerprint import (
+    draft_model,
+    files_have_changed,
+    host_settings,
+)
+from vllm_kvpool.ascend_store.engine.fingerprint.checkpoint import locate
 from vllm_kvpool.ascend_store.engine.fingerprint.older_weights import sampled_digests
 from vllm_kvpool.config import Settings
 from vllm_kvpool.format.fingerprint import fingerprint, short_digest
@@ -40,9 +45,16 @@ def rank_parts(
         return []
     try:
         last, first = _weight_parts(vllm_config, settings, rank)
+        if files_have_changed(vllm_config):  # so the samples may be of another checkpoint
+            raise _UnknownWeightsError("the checkpoint changed during start-up")
     except _UnknownWeightsError as error:
         logger.warning("kvpool reads no object of release 0.1.0, despite migrate_from: %s", error)
         return []
+    if settings.activations and rank == 0:
+        logger.warning(
+            "kvpool: release 0.1.0 gave a W8A8_MIX model the same keys under every kv_role, though "
+            "the role changes its KV. Keep migrate_from only if engines like this filled the pool"
+        )
     last["settings"] = host_settings.describe(vllm_config, host_settings.CHANGE_ALL_KV)
     last["transfer"] = object_format.replace("device_buffers", "sealed")
     if last["settings"]:  # the first commit ignored them, and so had other engines' KV there
@@ -99,9 +111,8 @@ def _name_weights(model: Any, vllm_config: Any, settings: Settings, rank: int) -
     if rank and not os.path.exists(source):
         return []
     try:
-        found = sampled_digests(weights.locate(source, model.revision, load), load.load_format)
+        return sampled_digests(locate(source, model.revision, load), load.load_format)
     except Exception as error:  # each model hub has its own errors
         if settings.namespace:
             return [] if rank else [f"named by the namespace: {source}"] * 2
         raise _UnknownWeightsError(f"{source!r} cannot be read ({error})") from error
-    return found
