@@ -3,6 +3,7 @@
 import itertools
 import time
 import uuid
+from concurrent.futures import Future
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -12,10 +13,10 @@ from msgspec.structs import asdict, replace
 
 from testkit.npu.npu_layouts import Model
 from testkit.npu.torch_on_mock import TorchOnMock
+from testkit.reports import greeted_by
 from vllm_kvpool import config
 from vllm_kvpool.ascend_store.engine import versions
-from vllm_kvpool.ascend_store.messages import Plan, Report
-from vllm_kvpool.ascend_store.scheduler.workers import Workers
+from vllm_kvpool.ascend_store.messages import Plan
 from vllm_kvpool.ascend_store.worker import worker
 from vllm_kvpool.transfer.jobs import GroupBlocks, LoadJob, SaveJob
 
@@ -108,6 +109,8 @@ class Rank:
             mock.patch.object(versions, "ascend_version", lambda: ascend),
             mock.patch.object(versions, "chip", lambda _: chip),
             mock.patch.object(worker.fingerprint, "fingerprint_parts", lambda *_: {}),
+            mock.patch.object(worker.fingerprint, "weight_parts", lambda _: Future()),
+            mock.patch.object(worker.RankWeights, "start", lambda *_: None),
             mock.patch.object(worker.fingerprint, "older_parts", lambda *_: {}),
         ):
             self.worker = worker.Worker(engine, cache, config.parse(options, role=role))
@@ -119,8 +122,7 @@ class Rank:
         self.first_report = self.worker.report()
         (hello,) = self.first_report.hellos
         self.bands = hello.bands
-        self.engine = Workers(1, hello_timeout_s=60)  # one rank's hello gives the fingerprint
-        self.engine.on_report(Report(hellos=[replace(hello, rank=0)]))
+        self.engine = greeted_by(replace(hello, rank=0))  # one rank's hello gives the fingerprint
         self._address = f"ipc://@kvpool-test-{uuid.uuid4().hex}"
 
     @property
