@@ -93,3 +93,24 @@ def test_no_forged_arrival_fails_a_request_or_lengthens_its_time(plain_world):
         assert world.serve(engine, Ask(PROMPT, 3, params=params)).ended == "answered"
         assert all(expires_ms <= now_ms() + 60_000 for expires_ms in expiries(world))
         world.store.evict(*world.store.sizes)
+
+
+@each("keeps_expiry", [False, True])
+def test_an_idle_engine_sweeps_what_an_erasure_has_missed_and_no_later_object(
+    plain_world, keeps_expiry
+):
+    world, alice = plain_world, Ask(PROMPT, 3, salt="alice")
+    world.store.keeps_expiry = keeps_expiry
+    engine = world.start()
+    world.serve(engine, alice)
+    erased = {key: world.store.read(key) for key in world.store.sizes}
+    world.serve(engine, Ask(PROMPT, 3, salt="bob"))
+    world.store.mark("alice")
+    world.sleep(0.01)
+    assert [world.serve(engine, alice).cached for _ in range(2)] == [0, 20]
+    kept = world.store.sizes.keys() - erased.keys()
+    for wait_s in (16, 32, 64):
+        world.sleep(wait_s)
+        assert world.store.sizes.keys() == kept
+        for key, value in erased.items():  # as a put that has hung would
+            world.store.replace(key, value)
