@@ -70,7 +70,6 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         if decode := self._settings.sparse_decode:
             self._start_sparse_decoding(decode)
         if self._settings.is_idle:
-            self._scheduler = IdleScheduler()
             self._worker = IdleWorker()
         elif role == base.KVConnectorRole.WORKER:
             self._worker = Worker(vllm_config, kv_cache_config, self._settings)
@@ -119,7 +118,9 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         settings = self._settings
         if self._sparse_requests:
             self._sparse_requests.cap_prefix_cache()
-        if not settings.is_idle:
+        if settings.is_idle:
+            self._scheduler = IdleScheduler(gpu_block_pool, settings.ttl_s)
+        else:
             self._start_scheduler(self._parents.scheduler)
         if not (settings.is_idle and settings.has_sibling_loader):
             patches.mend_scheduler(

@@ -1,19 +1,29 @@
-"""The two sides of a connector that neither loads nor saves. They build nothing.
+"""The two sides of a connector that neither loads nor saves. They open no store.
 
 Most published launches list the pool on their decoders in this way, beside a point-to-point
 connector. Each method stands for the one of that name on `PoolScheduler` or `Worker`.
 """
 
+import time
 from typing import Any
 
 from vllm_kvpool.ascend_store.engine.versions import Request
 from vllm_kvpool.ascend_store.messages import Plan
+from vllm_kvpool.ascend_store.scheduler.request.fields import read_fields
+from vllm_kvpool.ascend_store.scheduler.request.own_cache import OwnCache
 from vllm_kvpool.ascend_store.worker.worker import EndedLoads
-from vllm_kvpool.metrics import Samples
+from vllm_kvpool.metrics import Recorder, Samples
 
 
 class IdleScheduler:
-    def on_new_request(self, request: Request) -> None: ...
+    def __init__(self, block_pool: Any, ttl_s: float | None) -> None:
+        self._own_cache = OwnCache(block_pool, marks=None)
+        self._ttl_s = ttl_s
+
+    def on_new_request(self, request: Request) -> None:
+        retention = read_fields(request, Recorder()).retention(request, time.time_ns(), self._ttl_s)
+        self._own_cache.on_new_request(request, retention)
+
     def on_blocks_allocated(self, request: Request, num_tokens_to_load: int) -> None: ...
     def on_workers_output(self, connector_output: Any) -> None: ...
     def on_request_finished(self, request: Request) -> dict[str, Any] | None: ...

@@ -176,6 +176,7 @@ class Query(msgspec.Struct, frozen=True, array_like=True):
     suspicion: Suspicion | None = None  # a decoder asks whether its prefiller has other stores
     is_exact: bool = False  # no block may be taken for present without asking for it
     min_life_s: float = 0.0  # a block that expires sooner counts as expired
+    asks_if_erased: bool = False  # only that, of the salt, and for the engine's own prefix cache
 
 
 class Answer(msgspec.Struct, frozen=True, array_like=True):
@@ -191,3 +192,4 @@ class Answer(msgspec.Struct, frozen=True, array_like=True):
     pools_differ: bool = False  # `Query.suspicion` is proved
     lacks_tier: bool = False  # a tier is down, and may have what the others lack
     has_news: bool = False  # of the store's history, which the worker can tell only in a step
+    erased_ms: int = 0  # for `Query.asks_if_erased`, when that last was; 0 for never

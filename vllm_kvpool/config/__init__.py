@@ -180,10 +180,11 @@ class Settings:
 
     def check_expiry(self, store: Backend) -> None:
         """Raise if the engine promises a time to live that this store, or tier, cannot keep."""
-        if self.ttl_s is not None and not store.keeps_expiry:
+        if self.ttl_s is not None and not store.takes_expiring:
             raise ConfigError(
                 f"ttl_s={self.ttl_s:g} is a promise that {store.describe()} cannot keep. Remove "
-                "ttl_s, or use stores that docs/retention.md lists with a time to live."
+                "ttl_s, or use stores that docs/retention.md lists with a time to live. "
+                f"{store.what_stays()}".rstrip()
             )
 
     def check_sizes(self, *, tp_size: int, dp_size: int) -> None:

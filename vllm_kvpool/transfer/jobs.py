@@ -76,3 +76,4 @@ class Result(msgspec.Struct, frozen=True):
     num_bytes: int = 0
     seconds: float = 0.0
     ignored_pin: bool = False
+    expires_ms: int | None = None  # of a load: when the first of its objects expires

@@ -3,6 +3,7 @@
 import itertools
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -100,11 +101,12 @@ class Lookups:
         self._recorder = recorder
         self._loads_must_not_fail = settings.on_load_failure == "fail"
         # A live worker ends some query within one timeout.
-        self._max_silence_s = 2 * settings.connect_timeout_s
+        self.max_silence_s = 2 * settings.connect_timeout_s
         self._warnings = ThrottledWarnings()
         self._client = LookupClient()
         self._query_ids = itertools.count(1)
         self._asked: dict[int, Lookup] = {}  # the lookups in state ASKED, by query id
+        self._asked_if_erased: dict[int, Callable[[Answer], None]] = {}  # the same
         self._num_asked_tokens = 0
         self._has_received = False  # in this step
         self._is_out_of_room = False  # in this step, so no shorter query overtakes a long one
@@ -122,7 +124,7 @@ class Lookups:
 
         It waits only if the engine has no other request, and then briefly and once for a lookup.
         """
-        self._receive()
+        self.receive()
         now = time.monotonic()
         lookup.num_local_tokens = num_local_tokens
         if failure := self._workers.why_unusable(lookup.arrived_at):
@@ -141,18 +143,25 @@ class Lookups:
             if is_alone and is_first and lookup.query_id:
                 self._client.wait(FIRST_ANSWER_MS)
                 self._has_received = False
-                self._receive()
+                self.receive()
                 if self._worker_has_news:  # which the request's bonus depends on
                     return False
         elif lookup.state is LookupState.ASKED:
             silence_s = now - max(lookup.asked_at, self._last_answer_at)
-            if silence_s > self._max_silence_s:
+            if silence_s > self.max_silence_s:
                 self._drop(lookup, "worker")
         return now <= lookup.stale_at
 
+    def ask_if_erased(self, salt_tag: str, on_answer: Callable[[Answer], None]) -> bool:
+        """False if the first worker cannot be reached."""
+        query = Query(next(self._query_ids), "", None, [], salt_tag=salt_tag, asks_if_erased=True)
+        if is_sent := self._client.send(query):
+            self._asked_if_erased[query.id] = on_answer
+        return is_sent
+
     def end_step(self) -> None:
         """Read the answers also in a step in which vLLM asked about no request."""
-        self._receive()
+        self.receive()
         self._has_received = False
         self._is_out_of_room = False
 
@@ -217,16 +226,19 @@ class Lookups:
     def _on_worker_not_connected(self, lookup: Lookup, now: float) -> None:
         if self._unreachable_since is None:
             self._unreachable_since = now
-        elif now > self._unreachable_since + self._max_silence_s:
+        elif now > self._unreachable_since + self.max_silence_s:
             self._drop(lookup, "worker")
 
-    def _receive(self) -> None:
+    def receive(self) -> None:
         """Once a step, so that the room for queries bounds the work of that step."""
-        if self._has_received or not self._asked:
+        if self._has_received or not (self._asked or self._asked_if_erased):
             return
         self._has_received = True
         for answer in self._client.receive():
             self._last_answer_at = time.monotonic()
+            if on_answer := self._asked_if_erased.pop(answer.id, None):
+                on_answer(answer)
+                continue
             self._worker_has_news = answer.has_news
             if lookup := self._asked.get(answer.id):
                 self._take_back_query(lookup)

@@ -19,6 +19,7 @@ from vllm_kvpool.ascend_store.scheduler.inflight import InflightJobs
 from vllm_kvpool.ascend_store.scheduler.loads import Loads
 from vllm_kvpool.ascend_store.scheduler.lookup import STALE_AFTER_S, Lookup, Lookups
 from vllm_kvpool.ascend_store.scheduler.request.fields import read_fields
+from vllm_kvpool.ascend_store.scheduler.request.own_cache import OwnCache
 from vllm_kvpool.ascend_store.scheduler.request.tracked import Phase, TrackedRequest
 from vllm_kvpool.ascend_store.scheduler.saves import Saves, SiblingLoads
 from vllm_kvpool.ascend_store.scheduler.search import PrefixSearch
@@ -77,6 +78,7 @@ class PoolScheduler:
             self._workers, settings.transfer_timeout_s, self._recorder
         )
         self._lookups = Lookups(self._workers, self._handoffs, settings, self._recorder)
+        self._own_cache = OwnCache(cache.block_pool, self._lookups)
         self._advisor = Advisor()
         self._trace = settings.trace_path and TraceWriter(settings.trace_path, cache.alignment)
         self._loads = Loads(cache)
@@ -135,7 +137,9 @@ class PoolScheduler:
             # Asked again with no preemption in between: the request's load failed. Compute it. A
             # retry could loop, and vLLM still counts the first load's blocks as reserved.
             return 0
-        return self._look_up(tracked) if self.may_load(request) else 0
+        may_keep_hit = self._own_cache.may_keep_hit(request)  # first, as a lookup reads answers too
+        num_tokens = self._look_up(tracked) if self.may_load(request) else 0
+        return num_tokens if may_keep_hit else None
 
     def on_blocks_allocated(self, request: Request, num_tokens_to_load: int) -> None:
         """The request has got blocks: for the pool's load, for a sibling's load, or to run."""
@@ -239,6 +243,7 @@ class PoolScheduler:
         for samples in report.samples:
             self._recorder.merge(samples)
         for result in report.results:
+            self._own_cache.on_result(result)
             self._inflight.on_result(result)
         if report.news:
             self._advisor.on_news(report.news)
@@ -284,6 +289,7 @@ class PoolScheduler:
         fields = read_fields(request, self._recorder)
         retention = fields.retention(request, identity.used_ns, self._settings.ttl_s)
         identity.retention = retention._replace(min_life_s=self._min_life_s(params))
+        self._own_cache.on_new_request(request, identity.retention)
         cursor = None
         saves = self._settings.saves and self.weights.may_save(request)
         if saves and fields.may_store and identity.num_known_tokens:
@@ -414,10 +420,11 @@ class PoolScheduler:
 
     def _record_visit(self, tracked: TrackedRequest, num_hit_tokens: int) -> None:
         """Add a new request to the trace and the history, and give it its bonus. One that may not
-        be stored is left out, and a decoder's has been recorded by its prefiller."""
+        be stored, expires or can be erased is left out, and a decoder's is its prefiller's."""
         identity, params, fingerprint = tracked.identity, tracked.params, self._workers.fingerprint
         is_decoders = params.hint is not None or params.remote_prefill
-        if not (fingerprint and tracked.cursor) or is_decoders:
+        may_end = identity.retention.salt_tag or identity.retention.expires_ms is not None
+        if not (fingerprint and tracked.cursor) or is_decoders or may_end:
             return
         prefix = pool_prefix(self._settings.namespace, fingerprint)
         if self._trace:
@@ -441,6 +448,7 @@ class PoolScheduler:
             loaded = range(lookup.num_local_tokens, job.end_token)
             migrates = bool(self._workers.older_fingerprints)
             tracked.cursor.on_load_started(loaded, save_again=migrates)
+        self._own_cache.on_load_started(job_id, tracked.request)
         self._inflight.start_load(job, tracked.cursor, num_tokens, tracked.explanation)
 
     def _start_running(self, tracked: TrackedRequest) -> None:

@@ -32,6 +32,7 @@ from vllm_kvpool.transfer.guarded import GuardedStore
 from vllm_kvpool.transfer.guarded.probe import new_test_key
 from vllm_kvpool.transfer.identity.reader import PoolIdentity
 from vllm_kvpool.transfer.jobs import Job, LoadJob, Result, SaveJob
+from vllm_kvpool.transfer.retention.erasure import find_erasure
 from vllm_kvpool.transfer.retention.sweeper import Sweeper
 from vllm_kvpool.transfer.runner import Transfers
 from vllm_kvpool.transfer.tiers import open_backend, tier_stores
@@ -100,7 +101,7 @@ class Worker:
         self._connects_after_forward = False
         self._lookup_server: LookupServer | None = None  # on rank 0, from the first step
         self._exchange: Exchange | None = None  # on rank 0, if the store has a history
-        self._sweepers: list[Sweeper] = []  # one for each tier that has expiring objects
+        self._sweepers: list[Sweeper] = []  # one for each tier
         self._identity = PoolIdentity(self._store, self._device)  # only rank 0 uses it
         self._plan = Plan("")
         self._unstarted_saves: list[SaveJob] = []
@@ -137,9 +138,14 @@ class Worker:
             tier.require_self_test(test_key if has_peers else None)
         if is_sound:  # else the store stays down
             self._connect()
-        keepers = [tier for tier in tiers if tier.backend.keeps_expiry]
-        self._sweepers = [Sweeper(tier, self._recorder) for tier in keepers]
-        hello = replace(hello, bands=bands, keeps_expiry=bool(keepers), test_key=test_key)
+        parallel = self._vllm_config.parallel_config
+        is_placed_by_ray = parallel.distributed_executor_backend == "ray"  # on any host
+        is_first_on_host = is_placed_by_ray or self._rank % parallel.local_world_size == 0
+        whole = self._store if is_first_on_host else None
+        self._sweepers = [Sweeper(tier, self._recorder, whole) for tier in tiers]
+        # `takes_expiring` can change, so each save asks for that.
+        keeps_expiry = any(tier.backend.keeps_expiry for tier in tiers)
+        hello = replace(hello, bands=bands, keeps_expiry=keeps_expiry, test_key=test_key)
         self._report.hellos.append(hello)
         if self._rank == 0:
             store = self._store.backend.describe()
@@ -327,6 +333,10 @@ class Worker:
 
     def _answer(self, query: Query) -> Answer:
         """Runs on a lookup thread."""
+        if query.asks_if_erased:
+            erasure = find_erasure(self._store, query.salt_tag)
+            answer = Answer(query.id, [], time.monotonic(), erased_ms=erasure.erased_ms)
+            return answer if erasure.is_certain else replace(answer, failure="store")
         if self._weights.were_written:
             return Answer(query.id, [], time.monotonic(), "weights")
         prefix = self._key_prefix(query.fingerprint, query.adapter)

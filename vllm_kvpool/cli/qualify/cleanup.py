@@ -53,8 +53,7 @@ class Cleanup:
             raise NotImplementedError  # with no need to connect, which may take an NPU
         with Store(name, self._context) as store:
             clearing = Clearing(store)
-            listing_s = clearing.remove_listed(lambda key: key.startswith(self._prefix))
-            clearing.remove_prefix(self._prefix, listing_s)
+            clearing.remove_under(self._prefix)
             is_clean = not isinstance(store.backend, MooncakeBackend) or self._finish(clearing)
         detail = f"removed {clearing.num_removed:,} objects from {name}"
         if not is_clean:
@@ -70,7 +69,7 @@ class Cleanup:
         for wait_s in (0, lease_s):
             time.sleep(wait_s)
             for prefix in prefixes:
-                clearing.remove_prefix(prefix, None)
+                clearing.remove_prefix(prefix)
             with suppress(NotImplementedError):
                 if not any(any(clearing.store.pages(prefix)) for prefix in prefixes):
                     return True
