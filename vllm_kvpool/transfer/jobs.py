@@ -43,6 +43,7 @@ class Job(msgspec.Struct, frozen=True):
     bonus: Bonus = ()  # what is added to `used_ns` for each block
     retention: Retention = Retention()
     has_other_keys: bool = False  # of a load: its lookup found expiring objects, or older keys
+    loaded_block_ids: Sequence[int] = ()  # of a save: those of its blocks that came from the pool
 
     @property
     def block_ids(self) -> list[int]:
@@ -62,8 +63,6 @@ class LoadJob(Job, frozen=True, kw_only=True):
 
 class SaveJob(Job, frozen=True):
     """Writes blocks to the pool. The scheduler side holds them until every rank reports."""
-
-    loaded_block_ids: Sequence[int] = ()  # those of its blocks that came from the pool
 
 
 class Result(msgspec.Struct, frozen=True):
