@@ -237,7 +237,7 @@ class TestStalledTransfers:
         peer = class_rig.enter_context(MooncakePeer(pool.master))
         patient = {"ASCEND_TRANSFER_TIMEOUT": "100000"}
         flags = ("--num-gpu-blocks-override=40", "--max-model-len=2048")
-        return class_rig.engine(gqa, pool, *flags, env=patient, on_reset="keep"), peer
+        return class_rig.engine(gqa, pool, *flags, env=patient), peer
 
     @pytest.fixture
     def stalled(self, engine_and_peer):

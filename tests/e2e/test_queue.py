@@ -112,7 +112,7 @@ def stream(engine, tokens, **fields):
 
 def test_an_in_process_llm_can_reset_and_sleep_after_generate(rig, gqa):
     tokens, pool, log = prompt(3 * 128 + 1), SlowPool(rig.path("pool")), rig.path("offline.log")
-    config = connector(**pool.options, on_reset="keep")
+    config = connector(**pool.options)
     argv = [sys.executable, "-m", "in_process_llm", gqa.model, json.dumps(config)]
     path = f"{pool.env['PYTHONPATH']}:{Path(__file__).with_name('support')}"
     env = os.environ | ENV | ONE_PROCESS | {"PYTHONPATH": path}

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from testkit.npu.mock_npu import mock_npu
+from testkit.npu.mock_npu import INDEX, mock_npu
 from vllm_kvpool.ascend_store.weights import live
 from vllm_kvpool.memory.device import Device
 from vllm_kvpool.memory.npu import NpuDevice
@@ -79,4 +79,4 @@ def test_weights_on_an_npu_are_copied_to_the_host_and_have_the_same_digest(monke
             npu.peek(there).copy_(here.random_(generator=torch.Generator().manual_seed(0)))
         expected = digest(on_host, Device())
         monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # the host cannot read the mock's memory
-        assert digest(on_npu, NpuDevice(0, timeout_s=10)) == expected
+        assert digest(on_npu, NpuDevice(INDEX, timeout_s=10)) == expected

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.soak
 
 def test_an_engine_that_has_slept_loads_the_kv_that_it_gave_up(rig):
     flags = "--enable-sleep-mode", additional_config(weight_nz_mode=0)  # or the host will not wake
-    engine = rig.engine(models.model("gqa"), rig.pool(), *flags, on_reset="keep")
+    engine = rig.engine(models.model("gqa"), rig.pool(), *flags)
     tokens = prompt(LENGTH)
     cold = compute(engine, tokens)
     engine.post("/sleep?level=1")

@@ -38,7 +38,5 @@ def test_doctor_names_what_keeps_two_real_engines_apart(rig, gqa):
     for engine in (a, b):
         engine.hit(prompt(129))
     assert kvpool("doctor", "--compare", a.log, a.log).returncode == 0
-    a.post("/reset_prefix_cache?reset_external=true")
-    eventually(lambda: "kvpool was reset" in a.output(), "the reset is logged")
     checks = json.loads(kvpool("doctor", "--json", "--compare", a.log, b.log).stdout)["checks"]
-    assert [found["check"] for found in checks] == ["namespace", "reset", "store"]
+    assert [found["check"] for found in checks] == ["namespace", "store"]

@@ -96,7 +96,7 @@ def test_engines_keep_their_role_and_load_and_save_in_the_runs_namespace(role, o
     pool = Pool(arguments_with(connector(role, fs_capacity="1GB", **options)))
     ours, plain = settings_of(pool.ours()), settings_of(pool.without_store())
     assert (ours.namespace, ours.loads, ours.saves) == (pool.namespace, True, True)
-    assert (ours.options["fs_capacity"], ours.on_reset) == ("1GB", "keep")
+    assert ours.options["fs_capacity"] == "1GB"
     assert ours.role == plain.role == role
     assert ours.trace_path is plain.trace_path is None
     assert plain.is_idle

@@ -57,7 +57,7 @@ def _pieces(worker: Any, device: Device) -> Iterator[bytes | memoryview]:
         for start in range(0, size if is_new else 0, PIECE_BYTES):
             array = (ctypes.c_char * min(PIECE_BYTES, size - start)).from_address(address + start)
             piece = memoryview(array).cast("B")
-            yield piece if weight.is_cpu else device.read([piece])
+            yield piece if weight.is_cpu else device.mirror(piece)
 
 
 def _named_weights(worker: Any) -> Iterator[tuple[str, Any]]:

@@ -60,8 +60,8 @@ class Pool:
         return None
 
     def ours(self) -> dict[str, Any]:
-        """For an engine that loads and saves in the run's namespace, also after a sleep."""
-        return self._config(self._changes() | {"on_reset": "keep"})
+        """For an engine that loads and saves in the run's namespace."""
+        return self._config(self._changes())
 
     def hosts(self) -> dict[str, Any]:
         """For the built-in connector, whose lookup socket would replace a live engine's."""
