@@ -75,10 +75,10 @@ def test_bytes_that_come_after_a_timeout_land_in_no_block(world):
     assert engine.ranks[0].scattered <= 5
 
 
-# A store that moves device memory, through sealed buffers or with zero copy.
+# A store that moves device memory, through device buffers or with zero copy.
 
 ONE_HEAD_A_RANK = {"model": Model(heads=2), "tp": 2}
-each_device_path = each("zero_copy", [None, True], ids=["sealed", "zero copy"])
+each_device_path = each("zero_copy", [None, True], ids=["device buffers", "zero copy"])
 
 
 @each_device_path
@@ -103,7 +103,7 @@ def test_a_store_that_writes_device_memory_late_harms_no_request(world, zero_cop
 
 
 @each(("fault", "late_s"), [("hang", HANG_S), ("abandon", 45.0)])
-def test_late_bytes_miss_the_sealed_buffer_of_a_save_that_is_under_way(world, fault, late_s):
+def test_late_bytes_miss_the_device_buffer_of_a_save_that_is_under_way(world, fault, late_s):
     """The oracle checks each put. This one is held up until the late bytes have come."""
     world.store.reaches_devices, world.store.backlog_s = True, late_s
     engine = world.start(Model(heads=1))
@@ -141,16 +141,12 @@ def test_an_aborted_requests_blocks_get_no_new_owner_under_a_late_get(world, zer
     world.settle()
 
 
-def test_a_sealed_decoder_takes_the_hand_off_of_a_prefiller_that_writes_the_released_format(world):
+def test_only_an_engine_with_zero_copy_loads_objects_that_have_no_check(world):
     world.store.reaches_devices = True
-    producer, consumer = pair(world, Model(heads=1), producer={"options": {"zero_copy": True}})
-    gate = Gate(world, "put")
-    reply = consumer.add(prefill(world, producer))
-    world.tick(8)
-    gate.opened.update(producer.ranks)
-    world.settle()
-    assert reply.cached == len(PROMPT) - 1
-    assert not any("hand-off" in line for line in world.log)
+    model, unchecked = Model(heads=1), {"zero_copy": True}
+    world.serve(world.start(model, options=unchecked), ASK)
+    assert world.serve(world.start(model), ASK).cached == 0
+    assert world.serve(world.start(model, options=unchecked), ASK).cached == 20
 
 
 def test_a_missing_shard_of_a_band_ends_the_hit_and_the_next_save_fills_the_gap(world):

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from dataclasses import replace
 from typing import Any
 
 from vllm_kvpool.ascend_store.engine import features, support_ascend, versions
@@ -30,6 +31,8 @@ def check(vllm_config: Any, kv_cache_config: Any, settings: Settings, parents: P
         # vllm-ascend goes by the top-level role, whatever the role of a MultiConnector's child.
         outer = parents.outer_transfer_config or vllm_config.kv_transfer_config
         settings = support_ascend.check(vllm_config, settings, outer.kv_role)
+    if not settings.can_recompute:
+        settings = replace(settings, on_load_failure="fail")
     if settings.is_idle:
         return settings
     check_causal(parents.scheduler)
