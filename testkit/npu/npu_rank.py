@@ -111,7 +111,9 @@ class Rank:
             mock.patch.object(worker.fingerprint, "fingerprint_parts", lambda *_: {}),
             mock.patch.object(worker.fingerprint, "weight_parts", lambda _: Future()),
             mock.patch.object(worker.RankWeights, "start", lambda *_: None),
-            mock.patch.object(worker.fingerprint, "older_parts", lambda *_: {}),
+            mock.patch.object(worker.older, "_weight_parts", lambda *_: [{}, {}]),
+            mock.patch.object(worker.older, "files_have_changed", lambda _: False),
+            mock.patch.object(worker.older.host_settings, "describe", lambda *_: ""),
         ):
             self.worker = worker.Worker(engine, cache, config.parse(options, role=role))
             self.worker.register(self.model.caches)
