@@ -308,7 +308,7 @@ def test_doctor_warns_of_settings_that_work_badly(tmp_path):
     }
     env = install(tmp_path, "vllm", "0.9.0")
     _, said = doctor("--kv-transfer-config", json.dumps(config), env=env)
-    for words in ("kv_load_failure_policy", "Set fs_capacity below", "0.9.0"):
+    for words in ("Set fs_capacity below", "0.9.0"):
         assert words in said["warn"]
 
 

@@ -64,16 +64,10 @@ def _examine(args: argparse.Namespace) -> Findings:
         if settings.sparse_decode:
             yield Finding("settings", "ok", settings.sparse_decode.describe())
         if not settings.is_idle:
-            yield from _examine_use(settings, top.get("kv_load_failure_policy"))
+            yield from _examine_use(settings)
 
 
-def _examine_use(settings: Settings, outer_policy: object) -> Findings:
-    if settings.has_sibling_loader and settings.loads and outer_policy != "recompute":
-        fix = (
-            'Add "kv_load_failure_policy": "recompute" beside "kv_connector": "MultiConnector", '
-            "except for a recurrent model on Ascend, which needs no setting."
-        )
-        yield Finding("policy", "warn", "under MultiConnector a failed load fails its request", fix)
+def _examine_use(settings: Settings) -> Findings:
     yield _check_timeouts(settings)
     yield from engine.check_zero_copy(settings)
     for name in settings.backends:
