@@ -29,7 +29,10 @@ MIXED = "mixed"  # the ranks have loaded different checkpoints
 def adapter_reference(lora_request: Any) -> bytes:
     """How jobs and queries name a LoRA adapter. Only the worker knows its content."""
     name, path = text_bytes(lora_request.lora_name), text_bytes(lora_request.lora_path)
-    return digest(name, str(lora_request.lora_int_id), path)
+    return digest(name, str(lora_request.lora_int_id), path, lora_request.is_3d_lora_weight)
+
+
+AdapterVote = tuple[int, str | None]  # a job's id, and the digest of its adapter on one rank
 
 
 class Band(msgspec.Struct, frozen=True, order=True):
@@ -118,6 +121,7 @@ class Plan(KVConnectorMetadata):
     runs_model: bool = False  # the step has tokens to compute
     test_keys: Sequence[str] = ()  # by rank, in one plan, once every rank has connected
     weights_check: WeightsCheck | None = None  # in each plan until every rank has answered
+    adapter_votes: Sequence[AdapterVote] = ()  # of all ranks, since the last plan
     sparse: SparseStep | None = None  # on an engine with `sparse_decode`
 
 
@@ -132,6 +136,7 @@ class Report(KVConnectorWorkerMetadata):
     news: News | None = None  # from the first worker, of the store's history
     weights: dict[int, tuple[int, Weights]] = field(default_factory=dict)  # by rank; a check's id
     weights_were_written: bool = False  # by a call that the engine core has not seen
+    adapter_votes: list[AdapterVote] = field(default_factory=list)
 
     def aggregate(self, other: "Report") -> "Report":
         return Report(
@@ -142,6 +147,7 @@ class Report(KVConnectorWorkerMetadata):
             self.news or other.news,
             self.weights | other.weights,
             self.weights_were_written or other.weights_were_written,
+            self.adapter_votes + other.adapter_votes,
         )
 
 

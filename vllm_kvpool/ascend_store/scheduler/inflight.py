@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm_kvpool.ascend_store.engine.events import stored_events
 from vllm_kvpool.ascend_store.engine.kv_cache import KVCache
-from vllm_kvpool.ascend_store.messages import Plan
+from vllm_kvpool.ascend_store.messages import AdapterVote, Plan
 from vllm_kvpool.ascend_store.scheduler.cursor import SaveCursor
 from vllm_kvpool.ascend_store.scheduler.request.explanation import Explanation
 from vllm_kvpool.ascend_store.speeds import Speeds
@@ -110,6 +110,7 @@ class InflightJobs:
         self._saves: dict[int, _Save] = {}  # by job id, oldest first
         self._unsent_loads: list[LoadJob] = []
         self._unsent_saves: list[SaveJob] = []
+        self.unsent_votes: list[AdapterVote] = []  # the ranks count them
         self._events: list[Any] = []
         self._num_held_recorded = 0
 
@@ -150,6 +151,7 @@ class InflightJobs:
         plan.saves = self._unsent_saves
         self._unsent_loads = []
         self._unsent_saves = []
+        plan.adapter_votes, self.unsent_votes = self.unsent_votes, []
 
     def on_result(self, result: Result) -> None:
         """Count one rank's report. The last rank's ends the job."""

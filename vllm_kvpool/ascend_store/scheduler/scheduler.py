@@ -242,6 +242,7 @@ class PoolScheduler:
             self._has_unsent_metrics = True
         for samples in report.samples:
             self._recorder.merge(samples)
+        self._inflight.unsent_votes += report.adapter_votes
         for result in report.results:
             self._own_cache.on_result(result)
             self._inflight.on_result(result)

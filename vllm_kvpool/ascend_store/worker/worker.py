@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from queue import Empty
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +17,7 @@ from vllm_kvpool.ascend_store.messages import Answer, Band, Hello, Plan, Query, 
 from vllm_kvpool.ascend_store.rpc import LookupServer
 from vllm_kvpool.ascend_store.weights.rank import RankWeights
 from vllm_kvpool.ascend_store.worker import devices, presence, tensors
-from vllm_kvpool.ascend_store.worker.lora import Adapters
+from vllm_kvpool.ascend_store.worker.lora import Adapters, Agreement
 from vllm_kvpool.ascend_store.worker.self_test.steps import SelfTest
 from vllm_kvpool.config import Settings
 from vllm_kvpool.errors import ConfigError
@@ -92,6 +93,7 @@ class Worker:
             )
         self._weights = RankWeights(vllm_config, settings, self._device, self._rank)
         self.adapters = Adapters()
+        self._agreement = Agreement(self.adapters, parallel.world_size)
         if vllm_config.lora_config:
             self.adapters.watch()
 
@@ -167,6 +169,9 @@ class Worker:
         self._plan = plan
         self._weights.begin_step(plan.weights_check)
         self._unstarted_saves = plan.saves
+        for job_id in self._agreement.count(plan.adapter_votes):
+            assert self._transfers is not None
+            self._transfers.results.put(Result(job_id, "adapter"))
         if self._rank == 0 and self._lookup_server is None:
             self._lookup_server = LookupServer(plan.lookup_address, self._answer)
             if self._settings.hands_off:
@@ -320,16 +325,19 @@ class Worker:
         fence = self._device.fence()
         for job in jobs:
             self._running[job.id] = job
+            self._report.adapter_votes += self._agreement.vote(job)
             if self._weights.were_written:
                 self._transfers.results.put(Result(job.id, "weights"))
             elif prefix := self._key_prefix(self._plan.fingerprint, job.adapter):
                 older_prefixes = self._older_prefixes(self._plan.older_fingerprints, job.adapter)
-                start(job, prefix, fence, older_prefixes)
+                start_job = partial(start, job, prefix, fence, older_prefixes)
+                self._agreement.start_once_agreed(job, start_job)
             else:
                 self._transfers.results.put(Result(job.id, "adapter"))
 
     def _is_loading(self) -> bool:
-        return any(isinstance(job, LoadJob) for job in self._running.values())
+        loads = (job for job in self._running.values() if isinstance(job, LoadJob))
+        return not all(map(self._agreement.holds_back, loads))
 
     def _answer(self, query: Query) -> Answer:
         """Runs on a lookup thread."""

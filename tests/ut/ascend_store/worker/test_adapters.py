@@ -43,6 +43,15 @@ def test_another_name_id_or_path_is_unknown_until_it_is_loaded(adapters, name, n
     assert adapters.digest(adapter_reference(lora(name, number, seed))) is None
 
 
+def test_the_layout_of_an_adapters_experts_is_in_its_key(adapters):
+    def in_3d(name, number):
+        return LoRARequest(name, number, str(models.adapter(1)), is_3d_lora_weight=True)
+
+    plain = adapters.digest(load(lora("a", 1, 1)))
+    assert adapters.digest(load(in_3d("b", 2))) not in (plain, None)
+    assert adapters.digest(adapter_reference(in_3d("a", 1))) is None  # it may be loaded in place
+
+
 def test_an_adapter_that_takes_an_id_replaces_the_one_that_had_it(adapters):
     replaced, kept = load(lora("a", 1, 1)), load(lora("b", 2, 1))
     assert adapters.digest(load(lora("c", 1, 2))) == adapter_digest(models.adapter(2))
