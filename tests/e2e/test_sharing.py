@@ -208,7 +208,7 @@ def test_hosts_share_through_a_bucket_behind_their_own_memory(rig, gqa):
     assert bucket.options["s3_url"] in log and ACCESS_KEY not in log and SECRET_KEY not in log
 
 
-def test_under_multi_connector_the_pool_that_loses_the_load_still_saves(rig, gqa):
+def test_under_multi_connector_the_loser_still_saves_and_damage_fails_no_request(rig, gqa):
     front, back = rig.pool(), rig.pool()
     both = {"connectors": [connector(**front.options), connector(**back.options)]}
     multi = {"kv_connector": "MultiConnector", "kv_connector_extra_config": both}
@@ -216,7 +216,12 @@ def test_under_multi_connector_the_pool_that_loses_the_load_still_saves(rig, gqa
     tokens = prompt(513)
     assert [alone.hit(tokens), engine.hit(tokens)] == [0, 512]
     assert sorted(front.keys()) == sorted(back.keys())
-    assert '"kv_load_failure_policy": "recompute"' in engine.output()
+
+    # vLLM's own policy is to fail a request whose load fails.
+    for file in front.files():
+        file.write_bytes(file.read_bytes()[:-6] + b"damage")
+    engine.hit(tokens)
+    assert engine.count("failed_loads") == 1
 
 
 def test_an_idle_decoder_opens_no_store_and_refuses_no_cache(rig):

@@ -4,7 +4,6 @@ import functools
 import logging
 import os
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
@@ -14,6 +13,7 @@ from vllm_kvpool.ascend_store import old_drivers, preflight
 from vllm_kvpool.ascend_store.engine import fingerprint, patches, support, versions
 from vllm_kvpool.ascend_store.engine.in_process import InProcessStepping
 from vllm_kvpool.ascend_store.engine.kv_cache import KVCache
+from vllm_kvpool.ascend_store.engine.patches.failed_loads import follow_on_load_failure
 from vllm_kvpool.ascend_store.engine.versions import Request
 from vllm_kvpool.ascend_store.idle import IdleScheduler, IdleWorker
 from vllm_kvpool.ascend_store.messages import Plan, Report
@@ -136,11 +136,6 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         dcp_size = self._vllm_config.parallel_config.decode_context_parallel_size
         groups = versions.cache_groups(self._kv_cache_config, dcp_size)
         cache = KVCache(vllm_scheduler.kv_cache_manager, groups)
-        policy = support.recomputes_failed_loads(self._vllm_config, self._settings, self._parents)
-        if policy is not None:  # set here, because vllm-ascend checks the config again later
-            vllm_scheduler.recompute_kv_load_failures = policy
-        if not vllm_scheduler.recompute_kv_load_failures:  # whoever has decided that
-            self._settings = replace(self._settings, on_load_failure="fail")
         self._scheduler = scheduler = PoolScheduler(
             self._vllm_config,
             cache,
@@ -149,6 +144,7 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             is_sparse=self._sparse_requests.is_sparse if self._sparse_requests else lambda _: False,
         )
         self._closing.callback(scheduler.close)
+        follow_on_load_failure(vllm_scheduler, self._settings, scheduler.awaits_first_run)
         if self._has_gate:
             patches.gate_first_allocations(vllm_scheduler, scheduler.admission)
         if self._settings.loads:
