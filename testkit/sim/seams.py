@@ -16,6 +16,7 @@ from testkit.sim import loop, sockets
 from testkit.sim.engine.executor import Rank
 from vllm_kvpool import plugin
 from vllm_kvpool.ascend_store.engine import versions
+from vllm_kvpool.ascend_store.engine.fingerprint import code
 from vllm_kvpool.ascend_store.scheduler import inflight
 from vllm_kvpool.ascend_store.weights import rank
 from vllm_kvpool.ascend_store.worker import devices, formats_npu, tensors, worker
@@ -131,6 +132,7 @@ def install():
     # The fake model has no kernels, and the fake device takes a copy of a free block for a fault.
     replace_attribute(worker.SelfTest, "confirms_order", lambda *_: True)
     replace_attribute(worker.SelfTest, "passes", lambda *_: True)
+    replace_attribute(code, "package_code", lambda model: "")  # the model's class is a stand-in
     replace_attribute(worker, "IDLE_WAIT_S", 0)  # no load can end while the simulation stands still
     inflight.InflightJobs.start_save = _noting_saves(inflight.InflightJobs.start_save)
     for module in simulated_modules():

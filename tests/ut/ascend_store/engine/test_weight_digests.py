@@ -59,7 +59,7 @@ class Rank:
     """Begins its start-up. It asks vLLM's own loader which files to read."""
 
     def __init__(self, source, load_format="auto", draft=None, **load):
-        model = functools.partial(SimpleNamespace, revision=None)
+        model = functools.partial(SimpleNamespace, revision=None, quantization=None)
         drafter = draft and SimpleNamespace(
             draft_model_config=model(model=str(draft)), draft_load_config=None
         )
@@ -87,7 +87,7 @@ class Rank:
 @pytest.fixture(autouse=True)
 def _only_the_weights(monkeypatch):
     """These configs have no model class. test_model_code.py has real ones."""
-    pass
+    monkeypatch.setattr(fingerprint.parts, "_code_parts", lambda _: {})
 
 
 def digest(folder, **arguments):

@@ -1,8 +1,10 @@
 """Which of a checkpoint's files count as its weights, and whether they have stayed the same."""
 
 import json
+import logging
 import os
 import re
+import secrets
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -12,6 +14,8 @@ from typing import Any
 from vllm_kvpool.ascend_store.engine.fingerprint.records import Hasher, status_of
 from vllm_kvpool.format.fingerprint import weight_files
 from vllm_kvpool.format.keys import digest
+
+logger = logging.getLogger("vllm.kvpool")
 
 # What trainers keep beside the weights.
 _TRAINING_STATE = re.compile(
@@ -44,6 +48,17 @@ def locate(source: str, revision: str | None, load_config: Any) -> Path:
     from huggingface_hub import hf_hub_download
 
     return Path(hf_hub_download(source, "config.json", local_files_only=True, **where)).parent
+
+
+def unknown(cause: str, what: str) -> str:
+    """A part that no other engine has, for an engine that cannot tell what it has loaded."""
+    logger.warning(
+        "kvpool shares no %s with other engines: %s, so what this engine loaded is unknown. "
+        "Restart it once every node has the model's files, and they no longer change",
+        what,
+        cause,
+    )
+    return f"unknown {secrets.token_hex(16)}"
 
 
 class Checkpoint:

@@ -3,29 +3,36 @@
 import importlib.metadata
 import importlib.util
 import sys
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from vllm_kvpool.ascend_store.engine.fingerprint.checkpoint import locate
-from vllm_kvpool.format.fingerprint import file_digest, short_digest
+from vllm_kvpool.format.fingerprint import short_digest
 
 _HOSTS = ("vllm", "vllm_ascend")
 _CODE_SUFFIXES = (".py", ".so")
 
 
-def checkpoint_code(model: Any, load_config: Any) -> str:
-    """A digest of the checkpoint's own code. Empty unless that computes the model: most models
-    that need --trust-remote-code run vLLM's code, and bring only a config class."""
+def checkpoint_code(model: Any, load_config: Any) -> str | None:
+    """A digest of the checkpoint's own code; None if it cannot be read.
+
+    Empty unless that code computes the model: most models that need --trust-remote-code run
+    vLLM's code, and bring only a config class.
+    """
     auto_map = getattr(model.hf_config, "auto_map", None) or {}
     has_code = any(name.startswith("AutoModel") for name in auto_map)
     if not (has_code and model.trust_remote_code and model.using_transformers_backend()):
         return ""
-    folder = locate(model.model, model.revision, load_config)
-    return short_digest({file.name: file.read_bytes() for file in folder.glob("*.py")})
+    try:
+        folder = locate(model.model, model.revision, load_config)
+        return short_digest({file.name: file.read_bytes() for file in folder.glob("*.py")})
+    except Exception:  # each model hub has its own errors
+        return None
 
 
-def package_code(model: Any) -> str:
-    """Names the package that has the model's class. Empty for a host's own."""
+def package_code(model: Any) -> str | None:
+    """Names the package that has the model's class. Empty for a host's; None if unreadable."""
     if model.using_transformers_backend():
         return f"transformers {importlib.metadata.version('transformers')}"
     entry = model.registry.models.get(model.architecture)
@@ -35,15 +42,16 @@ def package_code(model: Any) -> str:
     package = module.partition(".")[0]
     if package in _HOSTS:
         return ""
-    files = {
-        str(file.relative_to(root.parent)): file_digest(file)
-        for root in _roots(package)
-        for file in (root, *root.rglob("*"))
-        if file.suffix in _CODE_SUFFIXES and file.is_file()
-    }
-    if not files:
-        raise FileNotFoundError(f"the package {package} has no source files")
-    return f"{package} {short_digest(files)}"
+    try:
+        files = {
+            str(file.relative_to(root.parent)): sha256(file.read_bytes()).hexdigest()
+            for root in _roots(package)
+            for file in (root, *root.rglob("*"))
+            if file.suffix in _CODE_SUFFIXES and file.is_file()
+        }
+    except OSError:
+        return None
+    return f"{package} {short_digest(files)}" if files else None
 
 
 def _roots(package: str) -> list[Path]:
