@@ -54,7 +54,8 @@ REQUIRED = (
         "ParallelConfig",
         "cp_kv_cache_interleave_size data_parallel_index data_parallel_size "
         "decode_context_parallel_size distributed_executor_backend enable_expert_parallel "
-        "pipeline_parallel_size prefill_context_parallel_size tensor_parallel_size world_size",
+        "local_world_size pipeline_parallel_size prefill_context_parallel_size "
+        "tensor_parallel_size world_size",
     ),
     Needs(
         _CONFIG,
@@ -62,6 +63,7 @@ REQUIRED = (
         "is_kv_consumer is_kv_producer kv_connector kv_connector_extra_config "
         "kv_load_failure_policy kv_role",
     ),
+    Needs(_CONFIG, "ModelConfig", "architecture registry"),
     Needs(_CONFIG, "CacheConfig", "block_size cache_dtype enable_prefix_caching"),
     Needs(_CONFIG, "CompilationConfig", "cudagraph_mode static_forward_context"),
     Needs(_CONFIG, "DeviceConfig", "device_type"),
@@ -70,7 +72,17 @@ REQUIRED = (
     Needs(_CONFIG, "LoRAConfig", "max_loras"),
     Needs(_CONFIG, "MultiModalConfig", "mm_processor_cache_gb"),
     Needs(_CONFIG, "SchedulerConfig", "async_scheduling max_num_batched_tokens max_num_seqs"),
-    Needs(_CONFIG, "SpeculativeConfig", "draft_model_config method num_speculative_tokens"),
+    Needs(
+        _CONFIG,
+        "SpeculativeConfig",
+        "draft_load_config draft_model_config method num_speculative_tokens",
+    ),
+    Needs(
+        "vllm/model_executor/model_loader/default_loader.py",
+        "DefaultModelLoader",
+        "_prepare_weights",
+    ),
+    Needs("vllm/lora/request.py", "LoRARequest", "is_3d_lora_weight"),
     # The hooks of a connector. One that vLLM renames would silently go uncalled.
     Needs(
         _CONNECTORS,
@@ -82,7 +94,11 @@ REQUIRED = (
     ),
     Needs(_CONNECTORS, "SupportsHMA", "request_finished_all_groups"),
     Needs(_CONNECTORS, "MultiConnector", "_kv_transfer_config"),
-    Needs("vllm/v1/outputs.py", "KVConnectorOutput", "finished_recving kv_connector_worker_meta"),
+    Needs(
+        "vllm/v1/outputs.py",
+        "KVConnectorOutput",
+        "finished_recving invalid_block_ids kv_connector_worker_meta",
+    ),
     # The KV cache, and what a request's KV depends on.
     Needs(_CACHE, "KVCacheConfig", "kv_cache_groups num_blocks"),
     Needs(
@@ -93,8 +109,23 @@ REQUIRED = (
         "pooling_params prompt_embeds request_id resumable sampling_params "
         "skip_reading_prefix_cache|skip_reading_external_kv status update_block_hashes",
     ),
+    # The check in the frontend. What else it lacks makes a request private, or its media unknown.
+    Needs("vllm/v1/request.py", "Request", "arrival_time trace_headers"),
+    Needs(
+        "vllm/v1/engine/input_processor.py",
+        "InputProcessor",
+        "assign_request_id renderer vllm_config",
+    ),
+    Needs("vllm/sampling_params.py", "SamplingParams", "extra_args structured_outputs"),
+    Needs("vllm/pooling_params.py", "PoolingParams", "extra_kwargs"),
+    Needs("vllm/multimodal/inputs.py", "MultiModalFeatureSpec", "identifier mm_hash mm_position"),
+    Needs("vllm/multimodal/processing/inputs.py", "ProcessorInputs", "mm_data_items mm_uuid_items"),
     # The engine core and the workers, whose updates of the weights the pool follows.
-    Needs("vllm/v1/engine/core.py", "EngineCore", "collective_rpc"),
+    Needs(
+        "vllm/v1/engine/core.py", "EngineCore", "collective_rpc is_sleeping model_executor sleep"
+    ),
+    Needs("vllm/v1/executor", "Executor", "collective_rpc"),
+    Needs("vllm/v1/worker/worker_base.py", "WorkerBase", "get_model model_runner"),
     Needs("vllm/v1/worker/worker_base.py", "WorkerWrapperBase", "global_rank init_device"),
     Needs(_CORE, "EncoderCacheManager", "cached"),
     # The scheduler.
@@ -106,6 +137,7 @@ REQUIRED = (
         "pause_state recompute_kv_load_failures requests reset_prefix_cache running "
         "set_pause_state",
     ),
+    Needs(_CORE, "Scheduler", "_handle_invalid_blocks update_from_output"),
     Needs(_CORE, "SchedulerOutput", "num_scheduled_tokens scheduled_cached_reqs"),
     Needs(_CORE, "KVCacheManager", "allocate_slots block_pool coordinator free kv_cache_config"),
     Needs(_CORE, "KVCacheCoordinator", "find_longest_cache_hit single_type_managers"),
@@ -114,7 +146,11 @@ REQUIRED = (
         "SingleTypeKVCacheManager",
         "get_num_skipped_tokens remove_skipped_blocks req_to_blocks",
     ),
-    Needs(_CORE, "BlockPool", "evict_blocks free_blocks hash_block_size touch"),
+    Needs(
+        _CORE,
+        "BlockPool",
+        "cache_full_blocks evict_blocks free_blocks get_cached_block hash_block_size touch",
+    ),
     # vllm-ascend. Its attention classes are checked layer by layer, when KV is registered.
     Needs("vllm_ascend/utils.py", "", "get_ascend_device_type"),
     Needs("vllm_ascend/quantization/utils.py", "", "get_model_file"),
@@ -133,8 +169,8 @@ REQUIRED_OF_NEWER = (
     Needs(_CONFIG, "MultiModalConfig", "media_io_kwargs mm_processor_kwargs video_pruning_rate"),
     # Which requests may share.
     Needs("vllm/v1/request.py", "Request", "prompt_is_token_ids"),
-    Needs("vllm/sampling_params.py", "SamplingParams", "extra_args"),
-    Needs("vllm/pooling_params.py", "PoolingParams", "extra_kwargs"),
+    Needs("vllm/entrypoints/launchers/run_batch.py", "", "BatchRequestInput run_request"),
+    Needs("vllm/entrypoints/launchers/app.py", "", "FastAPI"),
     Needs("vllm/lora/request.py", "_TensorLoRARequest", "_lora_tensors"),
     Needs("vllm/v1/engine/core.py", "EngineCore", "set_weight_version"),
     # What a block holds.
@@ -168,7 +204,7 @@ REQUIRED_OF_NEWER = (
         "get_transfer_results has_pending_block_frees has_pending_push_work on_new_request "
         "restore_kv_caches unregister_kv_caches",
     ),
-    Needs(_CORE, "Scheduler", "kv_holding_waiting"),
+    Needs(_CORE, "Scheduler", "_handle_failed_recving kv_holding_waiting"),
     Needs(_CORE, "SchedulerOutput", "kv_connector_block_state"),
     Needs(_CORE, "KVConnectorBlockState", "boundary_state_offloads"),
     Needs(_CORE, "SingleTypeKVCacheManager", "max_admission_blocks_per_request"),

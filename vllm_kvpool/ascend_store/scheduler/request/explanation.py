@@ -13,6 +13,7 @@ _OF_FAILED_LOOKUPS: dict[LookupFailure, Reason] = {
     "worker": "lookup_timeout",
     "unreadable": "load_failed",
     "adapter": "bypassed",
+    "weights": "bypassed",
 }
 
 
