@@ -205,6 +205,7 @@ REQUIRED_OF_NEWER = (
         "restore_kv_caches unregister_kv_caches",
     ),
     Needs(_CORE, "Scheduler", "_handle_failed_recving kv_holding_waiting"),
+    Needs(_CORE, "BlockPool", "cache_partial_block move_block_hashes"),
     Needs(_CORE, "SchedulerOutput", "kv_connector_block_state"),
     Needs(_CORE, "KVConnectorBlockState", "boundary_state_offloads"),
     Needs(_CORE, "SingleTypeKVCacheManager", "max_admission_blocks_per_request"),
