@@ -33,6 +33,10 @@ IN_OTHER_PARTS = (
     lora.enable_tower_connector_lora lora.target_modules multimodal.media_io_kwargs
     multimodal.mm_processor_kwargs multimodal.video_pruning_rate
     """,
+    # moe_capacity
+    """
+    VLLM_ASCEND_ENABLE_FUSED_MC2 ascend.enable_fused_mc2 ascend.mega_moe_max_tokens
+    """,
     # Ascend's parts, some of them by way of the dtype that they follow from
     """
     ascend.enable_sparse_c8 ascend.enable_sparse_li_c4 ascend.enable_sparse_li_c8
@@ -169,7 +173,7 @@ HARMLESS = (
     """
     ASCEND_RT_VISIBLE_DEVICES DYNAMIC_EPLB EXPERT_MAP_RECORD HCCL_INTRA_PCIE_ENABLE
     HCCL_INTRA_ROCE_ENABLE HCCL_OP_EXPANSION_MODE HCCL_RDMA_RETRY_CNT HCCL_RDMA_TIMEOUT HCCL_SO_PATH
-    LOCAL_RANK RANK VLLM_ASCEND_ENABLE_FLASHCOMM1 VLLM_ASCEND_ENABLE_FUSED_MC2
+    LOCAL_RANK RANK VLLM_ASCEND_ENABLE_FLASHCOMM1
     VLLM_ASCEND_ENABLE_MATMUL_ALLREDUCE VLLM_ASCEND_FLASHCOMM2_PARALLEL_SIZE
     VLLM_DISTRIBUTED_USE_SPLIT_GROUP VLLM_DP_MASTER_IP VLLM_DP_MASTER_PORT VLLM_DP_RANK
     VLLM_DP_RANK_LOCAL VLLM_DP_SIZE VLLM_ELASTIC_EP_DRAIN_REQUESTS VLLM_ELASTIC_EP_SCALE_UP_LAUNCH
@@ -182,7 +186,7 @@ HARMLESS = (
     VLLM_USE_RAY_V2_EXECUTOR_BACKEND VLLM_USE_RAY_WRAPPED_PP_COMM ascend.absolute_balance_threshold
     ascend.algorithm_execution_interval ascend.cross_node_transfer_limit ascend.dp_allreduce_on_npu
     ascend.dynamic_eplb ascend.embedding_tensor_parallel_size ascend.enable_dsa_cp
-    ascend.enable_flashcomm1 ascend.enable_flashcomm2_parallel_size ascend.enable_fused_mc2
+    ascend.enable_flashcomm1 ascend.enable_flashcomm2_parallel_size
     ascend.enable_matmul_allreduce ascend.enable_mc2_hierarchy_comm ascend.enable_prefill_mc2
     ascend.enable_shared_expert_dp ascend.enable_sp_by_pass ascend.eplb_config
     ascend.eplb_heat_collection_stage ascend.eplb_policy_type ascend.expert_heat_collection_interval
@@ -199,10 +203,6 @@ HARMLESS = (
     attention.minimax_m3_indexer_cp attention.sparse_mla_shard_q
     attention.sparse_mla_shard_q_min_tokens attention.sparse_mla_shard_q_mode
     lora.fully_sharded_loras multimodal.mm_encoder_tp_mode
-    """,
-    # A buffer's size, which must suit each engine's own batches. Too small a one drops tokens.
-    """
-    ascend.mega_moe_max_tokens
     """,
     # They decide which tokens or items a request has, and the hash chain covers those.
     """

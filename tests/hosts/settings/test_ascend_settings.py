@@ -40,6 +40,7 @@ INDEXER_SLOTS |= {"enable_sparse_li_c8": True, "enable_sparse_c8": True}
 PARALLEL_SIZES = [
     f"{kind}_parallel_size" for kind in ("pipeline", "data", "prefill_context", "decode_context")
 ]
+NOT_PARALLEL = dict.fromkeys(PARALLEL_SIZES, 1) | {"enable_expert_parallel": False}
 
 
 @pytest.fixture
@@ -99,7 +100,7 @@ def engine(monkeypatch, tmp_path):
             ),
             cache_config=Fields(cache_dtype=cache_dtype, enable_prefix_caching=True),
             attention_config=Fields(**dict(attention)),
-            parallel_config=Fields(**dict.fromkeys(PARALLEL_SIZES, 1) | dict(parallel)),
+            parallel_config=Fields(**NOT_PARALLEL | dict(parallel)),
             compilation_config=Fields(cudagraph_mode=CUDAGraphMode[graph]),
             speculative_config=Fields() if drafts else None,
             additional_config=additional,
@@ -396,6 +397,9 @@ def key_parts(config, settings):
         multimodal_config=None,
         is_attention_free=False,
         seed=0,
+        using_transformers_backend=lambda: False,
+        architecture="",
+        registry=Fields(models={}),
     )
     config.load_config, config.lora_config = Fields(load_format="dummy"), None
     config.parallel_config.tensor_parallel_size = 1
