@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from testkit.sim.engine import host
 from testkit.sim.model import DRAFTS
 
 WRONG_TOKEN = 999
@@ -80,10 +79,6 @@ class Batch:
     def __init__(self, engine, groups):
         self.engine, self.model = engine, engine.model
         self.groups = groups  # the layers of each
-        self._window = self.model.window
-        if host.MINOR == 23 and engine.setup.overlap and self.model.speculation:
-            # It frees blocks as if every draft in flight were right, even with no connector.
-            self._window -= DRAFTS * (engine.config.max_concurrent_batches - 1)
         self.rows = {}
         self.drafts = {}
 
@@ -183,7 +178,7 @@ class Batch:
             last = min(end + draft * (DRAFTS - 1), len(table) * size)
             written = states[start:good] + [GARBAGE] * (last - good)
             part.writes.add(row.name, table, size, range(start, last), written)
-            first = max(0, start - self._window + 1) if layer.kind == "sliding" else 0
+            first = max(0, start - self.model.window + 1) if layer.kind == "sliding" else 0
             read = [p for p in range(first, good) if not (draft and self.engine.blurs(p))]
             part.reads.add(row.name, table, size, read, [states[position] for position in read])
 

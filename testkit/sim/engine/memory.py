@@ -36,6 +36,10 @@ class DeviceQueue:
 class Memory(DeviceQueue):
     """One rank's KV, laid out as on an NPU. Groups overlay each other, as in vLLM."""
 
+    # If this is a set, attention goes on after a wrong read, as a real model's does. The request's
+    # name is added, and all KV that it computes from then on is wrong.
+    misled = None
+
     def __init__(self, model, groups, blocks, tp, tp_rank):
         super().__init__()
         heads = model.heads_of(tp, tp_rank)
@@ -73,9 +77,13 @@ class Memory(DeviceQueue):
     def _attend(self, work, layer, view, words):
         writes, reads = work
         view[writes.blocks, :, writes.offsets] = writes.states + words
-        wrong = view[reads.blocks, :, reads.offsets] != reads.states + words
-        if wrong.any():
-            at = wrong.nonzero()[0][0]
+        wrong = (view[reads.blocks, :, reads.offsets] != reads.states + words).nonzero()[0]
+        if self.misled is not None:
+            self.misled.update(reads.owners[at][0] for at in wrong)
+            spoiled = [name in self.misled for name, _ in writes.owners]
+            view[writes.blocks[spoiled], :, writes.offsets[spoiled]] = GARBAGE
+        elif wrong.size:
+            at = wrong[0]
             raise WrongKV(f"(request, token) {reads.owners[at]}, block {reads.blocks[at]}, {layer}")
 
     def _recur(self, work, layer, view, words):

@@ -106,8 +106,6 @@ WEATHER = any_of(
 @st.composite
 def schedules(draw):
     model, fleet = Model(**draw(MODELS)), draw(FLEETS)
-    if _frees_windows_too_early(model):  # a pipeline drafts only with async scheduling
-        fleet["stages"] = 1
     drawn = [draw(SETUPS) | {"role": role, "options": draw(OPTIONS)} for role in fleet["roles"]]
     engines = _engines(model, fleet, drawn)
     if any(expected_refusal(model, Setup(**setup)) for setup in engines):
@@ -140,38 +138,16 @@ def _engines(model, fleet, drawn):
     return engines
 
 
-def resumes_too_early(scheduler):
-    """Whether it samples a token again that was in flight when its request was preempted."""
-    lags = scheduler == "profiling_chunk" and host.MINOR < 30
-    return host.MINOR <= 25 or scheduler == "balance" or lags
-
-
-def _frees_windows_too_early(model):
-    """With async scheduling, as if every draft in flight were right."""
-    return host.MINOR == 24 and model.speculation and "sliding" in SHAPES[model.shape]
-
-
 def within_the_host(model, setup):
-    """Keeps to what the host serves right by itself, and to what is not refused."""
+    """Keeps to what the host can run, and to what is not refused."""
     groups = 1 if model.shape == "gqa" or model.mla else 3 if model.speculation == "mtp" else 2
     setup["blocks"] *= groups * (MAX_TOKENS // model.block + 2)
-    if _frees_windows_too_early(model):
-        setup["overlap"] = False
     if model.speculation and setup["pp"] > 1:  # else drafts come before the tokens they follow
         setup["overlap"] = True
     if model.recurrent and not (host.ASCEND and host.MINOR == 23):  # else it keeps no states
         setup["prefix_cache"] = True
     fitting = [name for name, choice in CHOICES.items() if choice.fits(Setup(**setup))]
-    if 24 <= host.MINOR <= 27 and setup["pp"] > 1:  # these never give a request its second token
-        fitting = [name for name in fitting if "recompute" not in name]
     setup["scheduler"] = fitting[setup["scheduler"] % len(fitting)]
-    is_beside_peer = setup.get("peer") and setup["role"] == "kv_consumer"
-    if is_beside_peer and (setup["scheduler"] != "default" or setup["priority"]):
-        # These let the peer's loads alone deadlock the cache, and an idle pool mends nothing.
-        setup["options"]["save_decode_cache"] |= not setup["options"].get("enable_lookup")
-    in_flight = setup["pp"] + (setup["overlap"] and host.MINOR >= 35)  # batches
-    if in_flight > 2 and resumes_too_early(setup["scheduler"]):
-        setup["blocks"] *= 24  # so that none is preempted
     for change in ({}, {"scheduler": "default"}, {"overlap": bool(model.speculation)}):
         if not expected_refusal(model, Setup(**setup | change)):
             return setup | change

@@ -17,6 +17,7 @@ from testkit.hosts.selected import HOSTS, NEWEST, between, each_release, vllm_so
 from testkit.npu.npu_layouts import source
 from vllm_kvpool import config
 from vllm_kvpool.ascend_store.engine import features, releases, support, support_ascend, versions
+from vllm_kvpool.ascend_store.engine.fingerprint import moe
 from vllm_kvpool.ascend_store.worker import formats_npu
 from vllm_kvpool.cli.doctor import install
 from vllm_kvpool.errors import ConfigError
@@ -70,6 +71,12 @@ def sparse_prefill_needs_freed_weights(release, condition):
     return "dispose_layer(self.q_proj)" in text and condition in text
 
 
+def recompute_keeps_fences(release):
+    patch = "patch/platform/patch_pp_mtp.py", "_patch_scheduler_update_from_output"
+    own = function(release, "core/recompute_scheduler.py", "update_from_output")
+    return "next_decode_eligible_step" in function(release, *patch) and "super()" not in own
+
+
 def has_setting(name):
     return lambda release: name in defined(release, "vllm_ascend/ascend_config.py", "AscendConfig")
 
@@ -119,6 +126,14 @@ EVIDENCE = {
         re.search(r"if use_eagle:\s+# Eagle needs to match one more", source(release, COORDINATOR))
     ),
     "DUMMY_BATCH_KEEPS_SLOTS": dummy_batch_keeps_slots,
+    "WINDOW_TRUSTS_DRAFTS": lambda release: (
+        "num_in_flight_tokens" not in vllm_source(release, "v1/core/kv_cache_manager.py")
+        and "patch_swa_inflight_free" not in source(release, "patch/platform/__init__.py")
+    ),
+    "FIXES_MOE_CAPACITY": mentions(
+        "ops/fused_moe/moe_comm_method.py", f"max_output_size = {moe.PLAIN_OPERATOR_CAPACITY}"
+    ),
+    "RECOMPUTE_KEEPS_FENCES": recompute_keeps_fences,
 }
 
 

@@ -78,6 +78,16 @@ DRAFTER_SKIPS_STATE_SPLIT = _releases("0.23.0", "0.26.0rc1")
 STATE_HIT_OUTRUNS_DRAFTER = frozenset({"0.24.0rc1"})
 # An idle rank's dummy batch derives its indexer's slots from those of the last real batch.
 DUMMY_BATCH_KEEPS_SLOTS = frozenset({"0.23.0", "0.24.0rc1", "0.25.1rc1"})
+# With async scheduling, a window's blocks are freed as if every draft in flight were right. 0.23
+# mends that itself, but only where vLLM reports its version as exactly 0.23.0.
+WINDOW_TRUSTS_DRAFTS = _releases("0.23.0", "0.24.0rc1")
+# Only MegaMoe reads `mega_moe_max_tokens`. The other fused MoE operator has a fixed limit.
+FIXES_MOE_CAPACITY = _releases("0.35.0rc1")
+
+# Faults that stall an engine.
+
+# In a pipeline, the recompute scheduler never lets a request take a second decode step.
+RECOMPUTE_KEEPS_FENCES = _releases("0.24.0rc1", "0.27.1rc1")
 
 
 @functools.cache

@@ -25,8 +25,13 @@ class AdmissionWindow:
     """
 
     def __init__(
-        self, vllm_config: Any, cache: KVCache, running: Callable[[], Sequence[Request]]
+        self,
+        vllm_config: Any,
+        cache: KVCache,
+        running: Callable[[], Sequence[Request]],
+        horizon_tokens: int = DECODE_HORIZON_TOKENS,
     ) -> None:
+        self._horizon_tokens = horizon_tokens
         self._cache = cache
         self._running = running
         self._vllm_config = vllm_config
@@ -83,7 +88,7 @@ class AdmissionWindow:
         admitted = [*self._running(), *self._loaders.values()]
         if not admitted:
             return 0  # a request on its own must always get in
-        horizon = DECODE_HORIZON_TOKENS if is_load else 0
+        horizon = self._horizon_tokens if is_load else 0
         own = self._num_blocks_still_needed(request, num_tokens, horizon)
         return own + sum(
             self._num_blocks_still_needed(other, other.num_computed_tokens, horizon)

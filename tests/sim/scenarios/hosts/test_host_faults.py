@@ -13,7 +13,7 @@ from testkit.sim.engine.core import Setup
 from testkit.sim.engine.memory import WrongKV
 from testkit.sim.engine.schedulers import CHOICES
 from testkit.sim.model import Ask, Model, tokens
-from testkit.sim.search.schedule import resumes_too_early
+from tests.sim.scenarios.hosts import provoke
 from tests.sim.scenarios.support import ASK, PROMPT, each
 
 LOADED = replace(ASK, params={"peer": "loads"})
@@ -129,14 +129,17 @@ def test_a_drafter_caches_a_state_from_inside_a_prompts_last_whole_block(plain_w
         plain_world.serve(engine, Ask((*PROMPT[:7], *first.tokens[:4])))
 
 
-@only_on(24)
-def test_a_window_loses_blocks_as_if_every_draft_in_flight_were_right(plain_world):
-    model = Model("sliding", speculation="mtp")
-    engine = plain_world.start(model, role=None, overlap=True, blocks=54, reserve=False)
-    for seed in range(16):
-        engine.add(Ask(tokens(seed, 5 + seed), 30))
+@only_on(23, 24)
+def test_a_window_loses_blocks_as_if_every_draft_in_flight_were_right(plain_world, monkeypatch):
+    provoke.drop_the_hosts_mend_of_windows(monkeypatch)
+    provoke.crowd(plain_world.start(provoke.WINDOWED, role=None, **provoke.CROWDED))
     with pytest.raises(WrongKV, match="sliding"):
         plain_world.settle()
+
+
+def resumes_too_early(scheduler):
+    lags = scheduler == "profiling_chunk" and host.MINOR < 30
+    return host.MINOR <= 25 or scheduler == "balance" or lags
 
 
 @each(
@@ -149,11 +152,24 @@ def test_a_window_loses_blocks_as_if_every_draft_in_flight_were_right(plain_worl
 )
 def test_a_request_that_resumes_with_a_token_in_flight_repeats_it(plain_world, scheduler):
     engine = plain_world.start(role=None, scheduler=scheduler, pp=3, blocks=18)
-    reply = engine.add(Ask(PROMPT, 6))
-    plain_world.until(lambda: reply.request.num_computed_tokens == len(PROMPT))
-    engine.scheduler.running.remove(reply.request)
-    engine.scheduler._preempt_request(reply.request, 0.0)
-    if host.MINOR < 35:
-        engine.scheduler.prev_step_scheduled_req_ids.clear()  # as the step that preempts would
+    reply = provoke.preempt_with_a_token_in_flight(plain_world, engine, Ask(PROMPT, 6))
     plain_world.until(lambda: len(reply.tokens) > 2)
     assert reply.tokens == [reply.ask.answer()[0], *reply.ask.answer()[:2]]
+
+
+@only_on(24, 25, 26, 27)
+def test_the_recompute_scheduler_gives_no_second_token_in_a_pipeline(plain_world):
+    engine = plain_world.start(peer="alone", role="kv_consumer", scheduler="recompute", pp=2)
+    reply = engine.add(ASK)
+    with pytest.raises(AssertionError, match="stuck"):
+        plain_world.settle()
+    assert len(reply.tokens) == 1
+
+
+@only_on(23, 24, 35)
+def test_loads_take_the_blocks_of_a_request_that_goes_before_them(plain_world):
+    way = {"scheduler": "dyntra"} if host.MINOR == 35 else {"priority": True}
+    engine = plain_world.start(peer="alone", role="kv_consumer", **provoke.TIGHT | way)
+    provoke.hand_over_more_than_fits(plain_world, engine)
+    with pytest.raises(AssertionError, match="stuck"):
+        plain_world.settle()

@@ -10,9 +10,9 @@ import pytest
 from vllm.v1.core.sched.interface import SchedulerInterface
 
 from testkit.sim.engine import host, schedulers
-from testkit.sim.engine.peer import HANDOFF
 from testkit.sim.engine.refusals import failed_load_fails_request
 from testkit.sim.model import Ask, Model, tokens
+from tests.sim.scenarios.hosts import provoke
 from tests.sim.scenarios.support import ASK, DECODE_SAVES, PROMPT, Gate, always, each, hit, total
 
 LOADS = {"enable_lookup": True}  # which a consumer does only for a hand-off, by default
@@ -172,15 +172,15 @@ def test_the_batch_job_scheduler_forgets_a_request_aborted_while_it_waits_for_bl
 
 @each("way", [way for way in WAYS if way["role"] == "kv_consumer"], ids=name_of)
 @each("peer", ["first", "last"])
-def test_a_decoder_whose_sibling_does_all_the_loading_never_deadlocks(plain_world, way, peer):
-    """A preempted request goes before those that have loaded, and they have its blocks."""
+@each("options", [{}, DECODE_SAVES], ids=["idle", "saving"])
+def test_a_decoder_whose_sibling_does_all_the_loading_never_deadlocks(
+    plain_world, way, peer, options
+):
     priority = not schedulers.CHOICES[way["scheduler"]].fcfs_only
-    engine = plain_world.start(peer=peer, options=DECODE_SAVES, blocks=18, priority=priority, **way)
-    asks = [
-        Ask(tokens(seed, length), 12, params=HANDOFF)
-        for seed, length in enumerate([41, 22, 41, 17])
-    ]
-    assert all(reply.by_peer for reply in serve_at_once(plain_world, engine, asks))
+    engine = plain_world.start(peer=peer, options=options, priority=priority, **provoke.TIGHT | way)
+    replies = provoke.hand_over_more_than_fits(plain_world, engine)
+    plain_world.settle()
+    assert all(reply.by_peer for reply in replies)
 
 
 @each("role", ["kv_both", "kv_producer", "kv_consumer"])

@@ -8,11 +8,34 @@ import inspect
 from typing import Any
 
 from vllm_kvpool.ascend_store.engine import releases, versions
+from vllm_kvpool.ascend_store.engine.patches.pipelines import mend_batches_in_flight
 from vllm_kvpool.ascend_store.engine.versions import Request
 
 
-def mend_scheduler(scheduler: Any, vllm_config: Any, *, has_gate: bool) -> None:
-    """Call it after `gate_first_allocations`, where that is called."""
+def mend_scheduler(
+    scheduler: Any, vllm_config: Any, *, has_gate: bool, is_guest: bool = False
+) -> None:
+    """Call it after `gate_first_allocations`, where that is called.
+
+    A pool `is_guest` if it is idle beside another connector, whose hits it then leaves alone.
+    """
+    if not is_guest:
+        _mend_hits(scheduler, vllm_config)
+    if has_gate:
+        _never_split_loads(scheduler)
+    if "BatchJobAware" in versions.class_names(type(scheduler)):
+        _forget_aborted_heads(scheduler)
+    mend_batches_in_flight(scheduler, vllm_config)
+
+
+def lets_loads_deadlock(vllm_config: Any) -> bool:
+    """Whether any connector's loads can take the blocks of a request that goes before them, so
+    that neither runs. vLLM's own scheduler prevents that only for first come, first served."""
+    scheduler_config = vllm_config.scheduler_config
+    return scheduler_config.policy == "priority" or scheduler_config.scheduler_cls is not None
+
+
+def _mend_hits(scheduler: Any, vllm_config: Any) -> None:
     _require_whole_local_hits(scheduler)
     on_npu = versions.on_npu(vllm_config)
     if on_npu and versions.ascend_has(releases.CONSUMER_SKIPS_STATE_SPLIT):
@@ -22,10 +45,6 @@ def mend_scheduler(scheduler: Any, vllm_config: Any, *, has_gate: bool) -> None:
     has_drafter = getattr(scheduler, "use_eagle", False)
     if on_npu and has_drafter and versions.ascend_has(releases.DRAFTER_SKIPS_STATE_SPLIT):
         _split_last_blocks_at_state_boundaries(scheduler)
-    if has_gate:
-        _never_split_loads(scheduler)
-    if has_gate and "BatchJobAware" in versions.class_names(type(scheduler)):
-        _forget_aborted_heads(scheduler)
     if on_npu and versions.ascend_has(releases.PADS_PROMPTS_WITH_DRAFTS) and _recomputes(scheduler):
         _drop_padding_after_local_hits(scheduler.kv_cache_manager)
 

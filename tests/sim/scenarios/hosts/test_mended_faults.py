@@ -1,0 +1,77 @@
+"""Faults that test_host_faults.py shows in a host on its own, on an engine that has the pool."""
+
+import pytest
+
+from testkit.sim.engine.core import Setup
+from testkit.sim.engine.schedulers import CHOICES
+from testkit.sim.model import Ask, Model, tokens
+from testkit.sim.world import World
+from tests.sim.scenarios.hosts import provoke
+from tests.sim.scenarios.support import ASK, DECODE_SAVES, PROMPT, each
+
+IDLE = {"role": "kv_consumer", "peer": "first"}
+ROLES = [{"role": "kv_both"}, {"role": "kv_consumer"}, IDLE]
+
+
+@each("seed", range(3))
+def test_a_rejected_draft_finds_its_window_and_the_pool_gets_only_right_kv(seed, monkeypatch):
+    provoke.drop_the_hosts_mend_of_windows(monkeypatch)
+    with World(seed) as world:
+        engine = world.start(provoke.WINDOWED, options=DECODE_SAVES, **provoke.CROWDED)
+        misled = engine.ranks[0].memory.misled = set()  # so that only the oracle can object
+        replies = provoke.crowd(engine)
+        world.settle()
+        assert not misled
+        first = replies[0]
+        next_turn = world.serve(engine, Ask((*first.ask.prompt, *first.tokens)))
+        assert next_turn.cached > len(first.ask.prompt)
+
+
+def test_the_oracle_sees_what_a_request_saves_after_one_wrong_read(plain_world):
+    engine = plain_world.start(options=DECODE_SAVES)
+    memory = engine.ranks[0].memory
+    memory.misled = set()
+    reply = engine.add(Ask(PROMPT, 20))
+    plain_world.until(lambda: len(reply.tokens) == 3)
+    (table,) = engine.scheduler.kv_cache_manager.get_block_ids(reply.request.request_id)
+    memory.raw[:, table[0]] += 1  # which is saved already
+    with pytest.raises(AssertionError, match="stored wrong KV for tokens 24-28"):
+        plain_world.settle()
+
+
+@each(
+    "way",
+    [
+        role | {"scheduler": name} | choice.needs | {"pp": 3}
+        for name, choice in CHOICES.items()
+        for role in ROLES
+        if choice.fits(Setup(**role | choice.needs | {"pp": 3}))
+    ],
+    ids=lambda way: "-".join(map(str, way.values())),
+)
+@each("length", [1, 6])
+def test_a_request_preempted_with_a_token_in_flight_gives_it_once(plain_world, way, length):
+    """With one token, that token ends the request while it waits."""
+    engine = plain_world.start(blocks=18, **way)
+    reply = provoke.preempt_with_a_token_in_flight(plain_world, engine, Ask(PROMPT, length))
+    plain_world.settle()
+    assert tuple(reply.tokens) == reply.ask.answer()[:length]
+
+
+def test_a_request_preempted_in_a_deep_pipeline_resumes_from_the_pool(plain_world):
+    engine = plain_world.start(pp=3)
+    plain_world.serve(engine, ASK)
+    provoke.preempt_with_a_token_in_flight(plain_world, engine, ASK)
+    plain_world.settle()
+    assert engine.metrics["loaded_tokens"] == [20, 20]
+
+
+@pytest.mark.skipif("recompute" not in CHOICES, reason="stock vLLM has no such scheduler")
+@each("peer", [None, "first"])
+@each(("overlap", "speculation"), [(False, None), (True, None), (True, "mtp")])
+def test_the_recompute_scheduler_decodes_in_a_pipeline(plain_world, peer, overlap, speculation):
+    setup = {"role": "kv_consumer", "scheduler": "recompute", "pp": 2}
+    engine = plain_world.start(Model(speculation=speculation), peer=peer, overlap=overlap, **setup)
+    replies = [engine.add(Ask(tokens(seed, 9), 8)) for seed in range(3)]
+    plain_world.settle()
+    assert [reply.ended for reply in replies] == ["answered"] * 3
