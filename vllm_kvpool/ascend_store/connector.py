@@ -15,7 +15,7 @@ from vllm_kvpool.ascend_store.engine.in_process import InProcessStepping
 from vllm_kvpool.ascend_store.engine.kv_cache import KVCache
 from vllm_kvpool.ascend_store.engine.patches.failed_loads import follow_on_load_failure
 from vllm_kvpool.ascend_store.engine.versions import Request
-from vllm_kvpool.ascend_store.idle import IdleScheduler, IdleWorker
+from vllm_kvpool.ascend_store.idle import GatingScheduler, IdleScheduler, IdleWorker
 from vllm_kvpool.ascend_store.messages import Plan, Report
 from vllm_kvpool.ascend_store.prometheus import PoolPromMetrics, PoolStats
 from vllm_kvpool.ascend_store.scheduler.scheduler import PoolScheduler
@@ -118,24 +118,39 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         settings = self._settings
         if self._sparse_requests:
             self._sparse_requests.cap_prefix_cache()
-        if settings.is_idle:
+        if settings.is_idle and self._has_gate:
+            self._start_gate_alone(self._parents.scheduler)
+        elif settings.is_idle:
             self._scheduler = IdleScheduler(gpu_block_pool, settings.ttl_s)
         else:
             self._start_scheduler(self._parents.scheduler)
-        if not (settings.is_idle and settings.has_sibling_loader):
-            patches.mend_scheduler(
-                self._parents.scheduler, self._vllm_config, has_gate=self._has_gate
-            )
+        patches.mend_scheduler(
+            self._parents.scheduler,
+            self._vllm_config,
+            has_gate=self._has_gate,
+            is_guest=settings.is_idle and settings.has_sibling_loader,
+        )
 
     @property
     def _has_gate(self) -> bool:
         """Whether the admission window applies. It covers a sibling's loads too."""
-        return self._settings.loads or (self._settings.saves and self._settings.has_sibling_loader)
+        gates_sibling = self._settings.saves or patches.lets_loads_deadlock(self._vllm_config)
+        return self._settings.loads or (self._settings.has_sibling_loader and gates_sibling)
 
-    def _start_scheduler(self, vllm_scheduler: Any) -> None:
+    def _view_cache(self, vllm_scheduler: Any) -> KVCache:
         dcp_size = self._vllm_config.parallel_config.decode_context_parallel_size
         groups = versions.cache_groups(self._kv_cache_config, dcp_size)
-        cache = KVCache(vllm_scheduler.kv_cache_manager, groups)
+        return KVCache(vllm_scheduler.kv_cache_manager, groups)
+
+    def _start_gate_alone(self, vllm_scheduler: Any) -> None:
+        cache = self._view_cache(vllm_scheduler)
+        self._scheduler = GatingScheduler(
+            self._vllm_config, cache, self._settings.ttl_s, lambda: vllm_scheduler.running
+        )
+        patches.gate_first_allocations(vllm_scheduler, self._scheduler.admission)
+
+    def _start_scheduler(self, vllm_scheduler: Any) -> None:
+        cache = self._view_cache(vllm_scheduler)
         self._scheduler = scheduler = PoolScheduler(
             self._vllm_config,
             cache,

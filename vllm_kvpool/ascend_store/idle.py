@@ -5,10 +5,13 @@ connector. Each method stands for the one of that name on `PoolScheduler` or `Wo
 """
 
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from vllm_kvpool.ascend_store.engine.kv_cache import KVCache
 from vllm_kvpool.ascend_store.engine.versions import Request
 from vllm_kvpool.ascend_store.messages import Plan
+from vllm_kvpool.ascend_store.scheduler.admission import AdmissionWindow
 from vllm_kvpool.ascend_store.scheduler.request.fields import read_fields
 from vllm_kvpool.ascend_store.scheduler.request.own_cache import OwnCache
 from vllm_kvpool.ascend_store.worker.worker import EndedLoads
@@ -32,7 +35,7 @@ class IdleScheduler:
     def may_load(self, request: Request) -> bool:
         return False
 
-    def get_num_tokens_to_load(self, request: Request, num_local_tokens: int) -> int:
+    def get_num_tokens_to_load(self, request: Request, num_local_tokens: int) -> int | None:
         return 0
 
     def build_plan(self, scheduler_output: Any) -> Plan:
@@ -49,6 +52,35 @@ class IdleScheduler:
 
     def take_samples(self) -> Samples:
         return {}
+
+
+class GatingScheduler(IdleScheduler):
+    """Idle, but passes the other connector's loads through the admission window, on a scheduler
+    that they could deadlock. It reserves only what each load needs to take its first step."""
+
+    def __init__(
+        self,
+        vllm_config: Any,
+        cache: KVCache,
+        ttl_s: float | None,
+        running: Callable[[], Sequence[Request]],
+    ) -> None:
+        super().__init__(cache.block_pool, ttl_s)
+        self.admission = AdmissionWindow(vllm_config, cache, running, horizon_tokens=0)
+
+    def get_num_tokens_to_load(self, request: Request, num_local_tokens: int) -> int | None:
+        self.admission.release(request.request_id)  # vLLM asks only about one without blocks
+        return None if self.admission.must_yield(request) else 0
+
+    def on_blocks_allocated(self, request: Request, num_tokens_to_load: int) -> None:
+        if request.num_computed_tokens:  # it has loaded, and now runs
+            self.admission.release(request.request_id)
+
+    def on_workers_output(self, connector_output: Any) -> None:
+        self.admission.on_loads_ended(connector_output.finished_recving or ())
+
+    def on_request_finished(self, request: Request) -> None:
+        self.admission.release(request.request_id)
 
 
 class IdleWorker:
