@@ -1,16 +1,25 @@
 """The pool beside another connector, under MultiConnector."""
 
 import inspect
+import itertools
 from collections import Counter
 from dataclasses import replace
 
+import pytest
+
+from testkit.sim import world as world_module
 from testkit.sim.engine import peer
 from testkit.sim.model import PREFILL, Ask, Model, tokens
+from testkit.sim.world import transfer_config
 from tests.sim.scenarios.support import (
     ASK,
     DECODE_SAVES,
+    HYBRIDS,
     PROMPT,
+    Gate,
+    always,
     each,
+    hit,
     keys_at,
     pair,
     prefill,
@@ -121,3 +130,105 @@ def test_a_decoder_that_is_idle_on_its_own_computes_right_kv(world):
     for length in (22, 13, 22):
         assert world.serve(engine, Ask(PROMPT[:length], 3)).ended == "answered"
     assert (world.loop.tasks, world.store.sizes) == ([], {})
+
+
+# Each connector's failed loads follow its own policy.
+
+ENDINGS = {"recompute": "answered", "fail": "failed"}
+each_mix = each(("ours", "theirs"), list(itertools.product(ENDINGS, repeat=2)))
+
+
+@pytest.fixture
+def start(world, monkeypatch):
+    """Starts an engine with the pool's policy and vLLM's. Its requests may fail."""
+
+    def start(ours, theirs, model=Model(), **fields):  # noqa: B008
+        def with_policy(*args):
+            return transfer_config(*args) | {"kv_load_failure_policy": theirs}
+
+        with monkeypatch.context() as patch:
+            patch.setattr(world_module, "transfer_config", with_policy)
+            options = {} if ours == "recompute" else {"on_load_failure": ours}
+            return world.start(model, options=options, **{"peer": "last"} | fields)
+
+    monkeypatch.setattr(world_module, "failed_load_fails_request", lambda *_: True)
+    yield start
+    world.settle()
+    for engine in world.engines:  # the world's own last check comes after the patch is undone
+        engine.replies.clear()
+
+
+@each("shape", ["gqa", *HYBRIDS])
+@each("overlap", [False, True])
+def test_by_default_a_damaged_object_fails_no_request_and_is_repaired(world, start, shape, overlap):
+    model = Model(shape)
+    world.serve(world.start(model, tp=2), ASK)
+    engine = start("recompute", "fail", model, tp=2, overlap=overlap)
+    gate, reply = Gate(world, "get"), engine.add(ASK)
+    world.until(lambda: gate.waiting)
+    key = list(world.store.gets)[-1]
+    value = world.store.read(key)
+    value[-1] ^= 1
+    world.store.replace(key, value)
+    gate.opened.update(engine.ranks)
+    world.settle()
+    assert (reply.ended, total(engine, "failed_loads")) == ("answered", 1)
+    assert reply.cached < hit(model)
+    assert engine.scheduler.reset_prefix_cache()
+    assert world.serve(engine, ASK).cached == hit(model)
+
+
+@each("shape", ["gqa", "sliding"])
+@each(("ours", "theirs"), [("recompute", "fail"), ("fail", "recompute")])
+def test_the_pools_failed_load_follows_its_policy_on_two_pools(world, start, shape, ours, theirs):
+    world.serve(world.start(Model(shape), tp=2), ASK)
+    engine = start(ours, theirs, Model(shape), peer="pool", tp=2)
+    world.store.fault = always("fail", "get")
+    assert world.serve(engine, ASK).ended == ENDINGS[ours]
+
+
+@each_mix
+@each("order", ["first", "last"])
+@each("way", ["breaks", "breaks at once"])
+def test_a_siblings_failed_load_follows_vllms_policy(world, start, ours, theirs, order, way):
+    engine = start(ours, theirs, peer=order)
+    assert world.serve(engine, replace(ASK, params={"peer": way})).ended == ENDINGS[theirs]
+    assert world.serve(engine, ASK).ended == "answered"
+
+
+@each_mix
+def test_loads_of_both_connectors_that_fail_in_one_step_each_follow_their_own_policy(
+    world, start, ours, theirs
+):
+    world.serve(world.start(), ASK)
+    engine = start(ours, theirs)
+    update, num_bad_blocks = engine.scheduler.update_from_output, []
+
+    def count_bad_blocks(scheduled, output):
+        if output.kv_connector_output and output.kv_connector_output.invalid_block_ids:
+            num_bad_blocks.append(len(output.kv_connector_output.invalid_block_ids))
+        return update(scheduled, output)
+
+    engine.scheduler.update_from_output = count_bad_blocks
+    gate, pools = Gate(world, "get"), engine.add(ASK)
+    world.until(lambda: gate.waiting)
+    world.store.evict(*keys_at(world, 16))
+    gate.opened.update(engine.ranks)
+    world.loop.run(10**6)  # the load fails between two steps
+    # Less than a block, so that it waits for no lookup.
+    siblings = engine.add(Ask(tokens(1, 3), params={"peer": "breaks at once"}))
+    world.settle()
+    assert num_bad_blocks == [2]
+    assert (pools.ended, siblings.ended) == (ENDINGS[ours], ENDINGS[theirs])
+
+
+@each(("ours", "theirs"), [("recompute", "fail"), ("fail", "recompute")])
+def test_a_siblings_blocks_stay_its_own_when_a_load_from_the_pool_goes_on_from_them(
+    world, start, ours, theirs
+):
+    world.serve(world.start(), ASK)
+    engine = start(ours, theirs, peer="first", prefix_cache=True, scheduler="default")
+    siblings = engine.add(Ask(PROMPT[:9], params={"peer": "breaks at once"}))
+    engine.add(ASK)
+    world.settle()
+    assert (siblings.ended, total(engine, "loaded_tokens")) == (ENDINGS[theirs], 20 - 8)

@@ -156,22 +156,3 @@ def _check_states_are_kept(cache: Any) -> None:
             "with prefix caching off, vLLM keeps no recurrent state at block boundaries, so the "
             "pool could never hit; add --enable-prefix-caching"
         )
-
-
-def recomputes_failed_loads(vllm_config: Any, settings: Settings, parents: Parents) -> bool | None:
-    """The failure policy to give the scheduler, or None to leave it as the operator set it.
-
-    Under MultiConnector the policy applies to the other connectors too, so it is the operator's,
-    unless vllm-ascend would not let the operator set it, or the engine has no choice.
-    """
-    if settings.loads and not settings.can_recompute:
-        return False
-    outer = parents.outer_transfer_config
-    if outer is None or (settings.loads and support_ascend.forbids_recompute_policy(vllm_config)):
-        return settings.on_load_failure == "recompute"
-    if settings.loads and outer.kv_load_failure_policy == "fail":
-        logger.warning(
-            "kvpool: under MultiConnector a failed load fails its request; add "
-            '"kv_load_failure_policy": "recompute" at the top of --kv-transfer-config'
-        )
-    return None
