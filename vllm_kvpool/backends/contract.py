@@ -10,7 +10,7 @@ The suite connects the backend, registers its buffers and closes it. The store n
 
 `entries`, `clear` and `usage` are optional. A subclass that lists those that its backend has, as
 in `supports = frozenset({"clear"})`, also fails if one of them stops being implemented. A history
-is optional too, and is tested if `open_history` gives one.
+is optional too, and is tested if `open_history` gives one, as is `clear_matching` if it is there.
 Lending, expiry and pins are tested as far as `lends_for_reads`, `lends_for_writes`, `keeps_expiry`
 and `keeps_pins` declare them.
 """
@@ -26,7 +26,16 @@ from typing import ClassVar
 
 import pytest
 
-from vllm_kvpool.backends.base import Backend, Entry, Loan, Outcome, Record, Span, address_of
+from vllm_kvpool.backends.base import (
+    MARK_LIFE_MS,
+    Backend,
+    Entry,
+    Loan,
+    Outcome,
+    Record,
+    Span,
+    address_of,
+)
 from vllm_kvpool.backends.expiry import expiring_key, now_ms
 
 __all__ = ["BackendContract"]
@@ -345,6 +354,52 @@ class BackendContract:
         assert backend.exists(keys) == [ABSENT, ABSENT]
         if pinned_bytes is not None:
             assert backend.pinned_bytes() == pinned_bytes - 4096
+
+    def test_a_pin_passes_on_without_changing_any_object(self, store: _Store) -> None:
+        if not store.backend.keeps_pins:
+            return
+        backend, (key, heir, absent) = store.backend, store.keys(3)
+        values = store.put([key, heir])
+        assert backend.pin([key], [4096], now_ms() + _HOUR_MS) == [OK]
+        assert set(backend.pass_pins([key], [absent])) <= {OK, ABSENT}
+        assert backend.pass_pins([key], [heir]) == [OK]
+        assert backend.exists([absent]) == [ABSENT]
+        store.check([key, heir], values)
+
+    def test_wiping_leftovers_spares_every_object(self, store: _Store) -> None:
+        keys = store.keys(4)
+        values = store.put(keys)
+        assert store.backend.remove(keys[::2]) == [OK, OK]
+        store.backend.wipe_leftovers()
+        assert store.backend.exists(keys) == [ABSENT, OK, ABSENT, OK]
+        store.check(keys[1::2], values[1::2])
+
+    def test_it_says_in_sentences_what_stays_and_then_takes_nothing_that_expires(
+        self, store: _Store
+    ) -> None:
+        if what_stays := store.backend.what_stays():
+            assert what_stays.endswith(".") and not store.backend.takes_expiring
+        else:
+            assert store.backend.takes_expiring == store.backend.keeps_expiry
+
+    def test_a_mark_is_found_and_outlasts_a_sweep(self, store: _Store) -> None:
+        backend, (stem,), expires_ms = store.backend, store.keys(1), now_ms() + MARK_LIFE_MS
+        key = store.expiring(stem, expires_ms) if backend.keeps_expiry else stem
+        for _ in range(2):  # two marks may share keys
+            assert backend.put_marks([key], store.buffer(1)) == [OK]
+        backend.wipe_leftovers()
+        if backend.keeps_expiry:
+            backend.remove_expired(now_ms())
+            assert backend.expiries([stem]) == [expires_ms]
+        assert backend.exists([key]) == [OK]
+
+    def test_clear_matching_takes_the_keys_whose_start_matches(self, store: _Store) -> None:
+        if not store.backend.clears_by_pattern:
+            return
+        keys = [*store.keys(2, "a-"), *store.keys(1, "b-"), *store.keys(1, "c-a-")]
+        store.put(keys)
+        assert store.backend.clear_matching(f"{store.prefix}(?!a-1)(?:a|b)-") == 2
+        assert store.backend.exists(keys) == [ABSENT, OK, ABSENT, OK]
 
     @contextmanager
     def _optional(self, method: str) -> Iterator[None]:
