@@ -139,12 +139,13 @@ class Transfers:
         self, job: LoadJob, planned: Sequence[Chunk], deadline: float
     ) -> Result:
         """Nothing counts as loaded if an object expires before the load ends."""
-        if job.has_other_keys and expiring.any_has_expired(planned):
+        expires_ms = expiring.first_expiry(planned) if job.has_other_keys else None
+        if expiring.has_passed(expires_ms):
             return Result(job.id, "expired")
         result = self._load(job, planned, deadline)
-        if job.has_other_keys and expiring.any_has_expired(planned):
+        if expiring.has_passed(expires_ms):
             return Result(job.id, "expired")
-        return self._pin(job, planned, result)
+        return self._pin(job, planned, msgspec.structs.replace(result, expires_ms=expires_ms))
 
     def _load(self, job: LoadJob, planned: Sequence[Chunk], deadline: float) -> Result:
         """Read the job's objects until one is missing, and remove any that are damaged."""

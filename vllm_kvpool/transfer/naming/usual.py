@@ -42,7 +42,7 @@ class Naming:
 
         Blocks that came from the pool are left out, since the request does not own their expiry.
         """
-        if loaded_ids := set(getattr(job, "loaded_block_ids", ())):
+        if loaded_ids := set(job.loaded_block_ids):
             lacking = lacking.keeping(each not in loaded_ids for each in lacking.block_of_objects())
         return [expiring.with_expiry(lacking, job.retention.expires_ms)]
 

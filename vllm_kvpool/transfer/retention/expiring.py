@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from vllm_kvpool.backends.base import Outcome
-from vllm_kvpool.backends.expiry import expiring_key, has_expired, now_ms
+from vllm_kvpool.backends.expiry import expiring_key, now_ms, split_expiry
 from vllm_kvpool.transfer.chunks import Chunk
 from vllm_kvpool.transfer.guarded import GuardedStore
 
@@ -65,6 +65,10 @@ def with_expiry(chunk: Chunk, expires_ms: int | None) -> Chunk:
     return chunk._replace(keys=[key and expiring_key(key, expires_ms) for key in chunk.keys])
 
 
-def any_has_expired(chunks: Sequence[Chunk]) -> bool:
-    as_of_ms = now_ms()
-    return any(has_expired(key, as_of_ms) for chunk in chunks for key in chunk.pending_keys)
+def first_expiry(chunks: Sequence[Chunk]) -> int | None:
+    parts = (split_expiry(key) for chunk in chunks for key in chunk.pending_keys)
+    return min((expires_ms for _, expires_ms in filter(None, parts)), default=None)
+
+
+def has_passed(expires_ms: int | None) -> bool:
+    return expires_ms is not None and expires_ms <= now_ms()
