@@ -109,6 +109,15 @@ class Bucket:
         """Of the bucket's first thousand objects, as the server lists them."""
         return re.findall("<Key>(.*?)</Key>", self.server.request("GET", self.name))
 
+    def set_versioning(self, status):
+        """`Enabled` or `Suspended`."""
+        body = f"<VersioningConfiguration><Status>{status}</Status></VersioningConfiguration>"
+        self.server.request("PUT", f"{self.name}?versioning=", body)
+
+    def versions(self):
+        """As `names`, with each name once for every version and delete marker."""
+        return re.findall("<Key>(.*?)</Key>", self.server.request("GET", f"{self.name}?versions="))
+
     def keys(self):
         return [entry.key for entry in self.backend().entries("")]
 

@@ -122,6 +122,9 @@ def test_random_kills_and_freezes_leave_right_bytes_and_all_of_the_room(arena, c
         kill(children, pid)
     assert seen["hits"]
     assert read(backend, names) == len({entry.key for entry in backend.entries("")})
+    arena.backend(serving=False).wipe_leftovers()
+    num_zeros = sum(VALUES[key].obj.count(0) - size for key, size in backend.entries(""))
+    assert arena.path.read_bytes()[-MIB:].count(0) == MIB + num_zeros  # nothing else is left
     assert put(backend, ["whole"], MIB) == get(backend, ["whole"], MIB) == [OK]
     assert put(backend, [f"n{i}" for i in range(4094)], 1) == [OK] * 4094
     assert len(list(backend.entries("n"))) == 4094  # no record is lost either

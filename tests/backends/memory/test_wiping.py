@@ -8,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from testkit.commands import kvpool, pool
 from testkit.servers import Arena
 from testkit.stores.tools import ABSENT, FULL, OK, get, put
 from vllm_kvpool.backends import Loan
+from vllm_kvpool.format import keys
 
 MIB = 1 << 20
 SOUNDNESS_AT, STAINS_AT, BUCKETS_AT = 28, 64, 4096  # as docs/memory-backend.md has them
@@ -163,3 +165,12 @@ def test_a_pin_passes_to_its_heir(arena):
         assert backend.pass_pins([key], [heir]) == [OK] and backend.pinned_bytes() == size
     put(backend, ["a", "b", "c"], size)
     assert backend.exists(["old", "heir"]) == [ABSENT, OK]
+
+
+def test_clear_leaves_no_byte_of_a_salt_whose_object_was_evicted_earlier(arena):
+    backend, prefix = arena.backend(), keys.pool_prefix("default", "0" * 32)
+    fill(backend, keys.tagged_prefix(prefix, keys.salt_tag("gone")) + "key", MIB, 1)
+    backend.put([prefix + "key"], [memoryview(bytearray(1001))], [2])
+    assert b"\xa5" * 16 in room_of(arena)
+    assert kvpool("clear", "--salt=gone", "--yes", *pool(**arena.options)).returncode == 0
+    assert b"\xa5\xa5" not in room_of(arena) and prefix + "key" in arena.keys()

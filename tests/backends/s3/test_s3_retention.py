@@ -46,7 +46,7 @@ def test_clear_removes_one_salt_and_its_requests_on_other_hosts_save_no_more(
     assert elsewhere.save(running).failure == "erased"
     assert not any(map(rank.hits, erased)) and elsewhere.hits(kept)
     assert [name for name in bucket.names() if running.retention.salt_tag in name] == [
-        name for name in bucket.names() if "kvpool-erased" in name
+        name for name in bucket.names() if "kvpool-mark:" in name
     ]
 
 

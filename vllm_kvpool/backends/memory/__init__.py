@@ -224,6 +224,8 @@ class MemoryBackend(Backend):
         )
 
     def put_marks(self, keys: Sequence[str], value: memoryview) -> list[Outcome]:
+        if self._found_no_arena:  # a put would make one, which no engine sees
+            raise OSError("this host has none")
         return self.put(keys, [value] * len(keys), [_arena.FOREVER_NS] * len(keys))
 
     def pin(self, keys: Sequence[str], sizes: Sequence[int], until_ms: int) -> list[Outcome]:

@@ -4,8 +4,10 @@ config.py   `s3_url` and the `AWS_*` variables
 names.py    the objects' names, and the index of those that expire
 batches.py  many requests at once
 faults.py   why a request failed, with no secret in it
+versions.py what a bucket with versioning keeps of removed objects
 """
 
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,12 +20,13 @@ from vllm_kvpool.backends.s3 import names
 from vllm_kvpool.backends.s3.batches import Batches
 from vllm_kvpool.backends.s3.config import open_client
 from vllm_kvpool.backends.s3.faults import read_fault
+from vllm_kvpool.backends.s3.versions import PROBE, Versions
 from vllm_kvpool.errors import ConfigError
 
 T = TypeVar("T")
 
-_NEVER_STORED = "kvpool-probe"
 _PAGE_KEYS = 1000  # the most that S3 lists or removes in one request
+_MAX_LISTINGS = 32  # for the versions of one page of keys. Past that, one covers them all
 _PIECE_BYTES = 256 << 10  # small enough to stay in cache, and to be copied with the GIL held
 _NOTES_SEEN_S = 60.0  # for which a pool that has had an expiring object is taken to have some
 
@@ -38,6 +41,7 @@ class S3Backend(Backend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._location, self._client = open_client(context)
+        self._versions = Versions(self._location, context, self._client.put)
         self._lookups = Batches("exists", 128, context.connect_timeout_s)
         self._listings = Batches("list", 128, context.connect_timeout_s)
         self._reads = Batches("get", 64, context.transfer_timeout_s)
@@ -50,13 +54,14 @@ class S3Backend(Backend):
     def connect(self) -> None:
         """A get, since the reply to a lookup has no body to say what is wrong."""
         try:
-            self._client.get(_NEVER_STORED)
+            self._client.get(PROBE)
         except Exception as error:
             fault = read_fault(error)
             if fault.is_mistake:
                 raise ConfigError(f"s3_url={str(self._location)!r}: {fault.cause}.") from None
             if fault.outcome is not Outcome.ABSENT:
                 raise OSError(fault.cause) from None
+        self._versions.inspect()
 
     def exists(self, keys: Sequence[str]) -> list[Outcome]:
         def look_up(row: int) -> Outcome:
@@ -95,8 +100,14 @@ class S3Backend(Backend):
         return self._run(self._writes, write, len(keys))
 
     def remove(self, keys: Sequence[str]) -> list[Outcome]:
+        def remove_page(row: int) -> Outcome:
+            self._delete(pages[row])
+            if self.context.serving:  # the command leaves them to one `wipe_leftovers`
+                self._delete_versions(list(map(names.object_name, pages[row])))
+            return Outcome.OK
+
         pages = list(_pages(keys))
-        outcomes = self._run(self._writes, lambda row: self._delete(pages[row]), len(pages))
+        outcomes = self._run(self._writes, remove_page, len(pages))
         return [outcome for page, outcome in zip(pages, outcomes, strict=True) for _ in page]
 
     def entries(self, prefix: str) -> Iterator[Entry]:
@@ -105,6 +116,20 @@ class S3Backend(Backend):
 
     def clear(self, prefix: str) -> int:
         return self._delete_all(entry.key for entry in self._entries(prefix))
+
+    def wipe_leftovers(self) -> None:
+        """A sweep cannot afford to list the whole pool, so it goes by the notes that are due."""
+        if self._versions.what_stays:
+            self._versions.inspect()
+        if self._versions.can_purge:
+            with _without_secrets():
+                if not self.context.serving:
+                    self._versions.purge([""])
+                elif self.context.rank == 0:
+                    self._delete_expired_versions()
+
+    def what_stays(self) -> str:
+        return self._versions.what_stays
 
     def expiries(self, stems: Sequence[str]) -> list[int | Outcome]:
         """A listing is as dear as a put. One shows that a pool has no expiring object at all."""
@@ -147,12 +172,26 @@ class S3Backend(Backend):
         for page in self._client.list(folder, chunk_size=_PAGE_KEYS):
             yield from ((found["path"], found["size"]) for found in page)
 
-    def _delete(self, keys: Sequence[str]) -> Outcome:
+    def _delete(self, keys: Sequence[str]) -> None:
         """Notes go last, so that an object that stays is still swept."""
         self._client.delete(list(map(names.object_name, keys)))
         if notes := list(filter(None, map(names.note_name, keys))):
             self._client.delete(notes)
-        return Outcome.OK
+        if self.context.serving:
+            self._versions.inspect()  # since versioning may have begun meanwhile
+
+    def _delete_versions(self, objects: list[str]) -> None:
+        if self._versions.can_purge:
+            if len(objects) > _MAX_LISTINGS:  # then, as a rule, they are of one salt
+                objects = [os.path.commonprefix(objects)]  # noqa: RUF071  # S3 has no folders
+            self._versions.purge(objects)
+
+    def _delete_expired_versions(self) -> None:
+        """Notes go last here too."""
+        for page in self._versions.hidden(f"{names.NOTES}/", end=names.first_note(now_ms())):
+            keys = {key for note in page if (key := names.key_of_note(note.name))}
+            self._versions.purge(map(names.object_name, keys))
+            self._versions.delete(page)
 
     def _delete_all(self, keys: Iterable[str]) -> int:
         count = 0

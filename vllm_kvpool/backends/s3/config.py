@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -46,6 +47,11 @@ def read_location(url: Any) -> Location:
     return Location(match[1], match[2])
 
 
+def read_endpoint(variables: Mapping[str, str]) -> str:
+    """Empty for AWS."""
+    return next(filter(None, map(variables.get, _ENDPOINTS)), "")
+
+
 def open_client(context: Context) -> tuple[Location, "S3Store"]:
     """Contacts nothing. obstore reads the variables itself, and panics on some bad values."""
     mistakes = Mistakes()
@@ -53,19 +59,19 @@ def open_client(context: Context) -> tuple[Location, "S3Store"]:
     _check_variables(mistakes)
     certificates = mistakes.check(_read_certificates)
     try:
+        import botocore  # noqa: F401  # for versions.py
         from obstore.exceptions import BaseError
         from obstore.store import S3Store
     except ImportError as error:
         mistakes.add(
-            f"the s3 backend needs obstore ({error}). Install vllm-kvpool[s3], on Python 3.11 or "
-            "later."
+            f"the s3 backend needs obstore and botocore ({error}). Install vllm-kvpool[s3], on "
+            "Python 3.11 or later."
         )
     mistakes.raise_any()
     assert location is not None
 
-    endpoint = next(filter(None, map(os.environ.get, _ENDPOINTS)), "")
     options: ClientConfig = {
-        "allow_http": endpoint.startswith("http:"),
+        "allow_http": read_endpoint(os.environ).startswith("http:"),
         "connect_timeout": timedelta(seconds=context.connect_timeout_s / 2),
         "timeout": timedelta(seconds=max(context.connect_timeout_s, context.transfer_timeout_s)),
     }

@@ -1,6 +1,6 @@
 """Says why a request failed, in words that are safe to log.
 
-obstore's own messages have the request's URL and the server's whole reply. That reply can repeat
+The clients' own messages have the request's URL and the server's whole reply. That reply can repeat
 the access key and the session token, so only a status and an error code are taken from it.
 """
 
@@ -43,8 +43,17 @@ class Fault(NamedTuple):
     is_mistake: bool = False  # in the settings
 
 
+class RefusedError(Exception):
+    """The server has refused a part of a request. The message is safe to log."""
+
+
 def read_fault(error: BaseException) -> Fault:
     text = str(error)
+    if isinstance(error, RefusedError):
+        return Fault(Outcome.FAILED, text, is_mistake=True)
+    if isinstance(reply := getattr(error, "response", None), dict):  # from botocore
+        number = reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        text = f"status code: {number} <Code>{reply.get('Error', {}).get('Code')}</Code>"
     found = re.search(r"<Code>([A-Za-z.]{1,64})</Code>", text)
     code = "PermanentRedirect" if "BareRedirect" in text else found[1] if found else ""
     status = re.search(r"status code: (\d{3})", text)

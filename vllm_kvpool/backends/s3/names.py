@@ -32,8 +32,13 @@ def note_name(key: str) -> str | None:
     """None for a key with no time to live."""
     if (parts := split_expiry(key)) is None:
         return None
-    digits = key[-NUM_DIGITS:]
-    return f"{NOTES}/{digits[:_FOLDER_DIGITS]}/{digits[_FOLDER_DIGITS:]}-{parts[0]}"
+    return first_note(parts[1]) + parts[0]
+
+
+def first_note(expires_ms: int) -> str:
+    """How the notes of this expiry start. Those of earlier ones are listed before it."""
+    digits = f"{expires_ms:0{NUM_DIGITS}d}"
+    return f"{NOTES}/{digits[:_FOLDER_DIGITS]}/{digits[_FOLDER_DIGITS:]}-"
 
 
 def key_of_note(name: str) -> str | None:
