@@ -173,6 +173,10 @@ class MooncakeMaster(Server):
     def keys(self):
         return self._page("get_all_keys").split()
 
+    def replicas(self, keys):
+        """The master's own account of where they lie, as JSON."""
+        return self._page(f"batch_query_keys?keys={','.join(keys)}")
+
     def metric(self, name):
         """Such as master_key_count, master_allocated_bytes or master_total_capacity_bytes."""
         lines = self._page("metrics").splitlines()
@@ -216,6 +220,17 @@ signal.pause()
 
     def ready(self):
         return b"segment mounted" in self.log.read_bytes()
+
+    def holds(self, data):
+        """Whether these bytes are anywhere in a mapping that may be the lent memory."""
+        process = Path("/proc", str(self.process.pid))
+        with (process / "mem").open("rb", buffering=0) as memory:
+            for line in (process / "maps").read_text().splitlines():
+                start, end = (int(text, 16) for text in line.split()[0].split("-"))
+                may_be_lent = " rw" in line and 0 <= end - start - self.size <= 256 << 20
+                if may_be_lent and data in os.pread(memory.fileno(), end - start, start):
+                    return True
+        return False
 
 
 class MooncakeLender(MooncakePeer):

@@ -27,9 +27,9 @@ from testkit.stores.tools import (
 )
 from testkit.stores.tools import own_environment as own_environment
 from vllm_kvpool.backends import Context, Span, address_of
-from vllm_kvpool.backends import mooncake as module
 from vllm_kvpool.backends.contract import BackendContract
 from vllm_kvpool.backends.mooncake import MooncakeBackend, reader, tcp
+from vllm_kvpool.backends.mooncake import backend as module
 
 
 def connect(master, context=None, **settings):
@@ -179,7 +179,8 @@ def test_a_slow_read_fails_only_if_its_object_has_lost_its_place(remote, monkeyp
 
     def outlast_the_lease(*arguments):
         time.sleep(reader.SHORTEST_LEASE_S)
-        assert remote.remove(["slow-evicted"]) == [OK]
+        with remote._client.use() as store:  # as eviction, which overwrites nothing
+            store.remove("slow-evicted", True)
         return wait(*arguments)
 
     monkeypatch.setattr(tcp.TcpEngine, "wait", outlast_the_lease)

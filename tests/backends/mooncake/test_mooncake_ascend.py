@@ -18,7 +18,7 @@ import mooncake.store
 import pytest
 
 from testkit.servers import MooncakeMaster
-from testkit.stores.tools import ABANDONED, ABSENT, OK, buffer, put
+from testkit.stores.tools import ABANDONED, ABSENT, FULL, OK, buffer, put
 from testkit.stores.tools import own_environment as own_environment
 from vllm_kvpool.backends import ConfigError, Context, Span, address_of
 from vllm_kvpool.backends.mooncake import MooncakeBackend
@@ -69,7 +69,8 @@ class Store:
         self.real = real
 
     def __getattr__(self, name):
-        assert name in ("is_exist", "batch_is_exist", "batch_remove", "remove_by_regex")
+        sessions = "batch_put_session_start", "batch_put_session_end"
+        assert name in ("is_exist", "batch_is_exist", "batch_remove", "remove_by_regex", *sessions)
         return getattr(self.real, name)
 
     def setup(self, **settings):
@@ -302,3 +303,18 @@ def test_outside_an_engine_it_takes_no_device_and_clears_around_readers(host, po
     assert backend.exists(["old:idle", "old:read"]) == [ABSENT, OK]
     with pytest.raises(NotImplementedError, match="only in an engine"):
         put(backend, ["a"])
+
+
+@pytest.mark.parametrize(("zero_copy", "by_its_writer"), [(None, OK), (True, FULL)])
+def test_no_removal_takes_a_leased_object_whose_reader_may_have_no_check(
+    host, zero_copy, by_its_writer
+):
+    (writer, _), (sweeper, _), cache = host.connect(), host.connect(), Cache()
+    writer.choose_zero_copy(zero_copy)
+    writer.register_kv(cache.spans)
+    keys = [uuid.uuid4().hex]
+    assert writer.put_spans(keys, [cache.spans]) == [OK]
+
+    assert (sweeper.remove(keys), sweeper.exists(keys)) == ([FULL], [OK])
+    assert writer.remove(keys) == [by_its_writer]
+    assert "cannot overwrite them on the ascend protocol" in writer.what_stays()

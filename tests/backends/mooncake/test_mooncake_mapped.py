@@ -40,9 +40,9 @@ def segment_inodes(pid="self"):
 
 
 @contextmanager
-def lending(master):
+def lending(master, kind=MooncakeLender):
     """The pool's only segment, which the master has forgotten by the end."""
-    with MooncakeLender(master, "16MB") as process:
+    with kind(master, "16MB") as process:
         yield process
     eventually(lambda: master.metric("master_total_capacity_bytes") == 0)
 
@@ -193,7 +193,7 @@ def test_a_lender_killed_under_a_load_spoils_nothing_and_leaves_nothing(master, 
 
 def test_a_segment_that_is_not_offered_is_read_over_tcp(master, backend, ranks):
     writer, loader = ranks
-    with MooncakePeer(master):
+    with lending(master, MooncakePeer):
         writer.run("save", job(SAVED))
         assert put(backend, ["far"]) == [OK] and backend.borrow(["far"], [4096]) == [OK]
         assert loader.run("load", job(LOADED)).failure is None

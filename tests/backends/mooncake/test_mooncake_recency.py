@@ -9,7 +9,7 @@ from testkit.stores.faulty import BLOCK, PREFIX, Rank, job
 from testkit.stores.tools import OK, eventually, put
 from testkit.stores.tools import own_environment as own_environment
 from vllm_kvpool.backends import Context
-from vllm_kvpool.backends.mooncake import TOUCH_SLICES, MooncakeBackend
+from vllm_kvpool.backends.mooncake.backend import TOUCH_SLICES, MooncakeBackend
 from vllm_kvpool.transfer.chunks import plan_chunks
 from vllm_kvpool.transfer.jobs import GroupBlocks, Job
 

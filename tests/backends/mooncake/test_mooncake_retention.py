@@ -12,7 +12,8 @@ from testkit.stores.tools import FULL, OK, eventually, get, put
 from tests.backends.mooncake.test_mooncake import connect
 from vllm_kvpool.backends import Context, expiring_key
 from vllm_kvpool.backends.expiry import now_ms
-from vllm_kvpool.backends.mooncake import MooncakeBackend, retention
+from vllm_kvpool.backends.mooncake import MooncakeBackend
+from vllm_kvpool.backends.mooncake.retention import notes, pins
 
 COMMANDS = Pool({"backend": ["mooncake"]})
 
@@ -40,20 +41,20 @@ def rank(mooncake):
 def test_the_pattern_matches_exactly_the_keys_that_have_expired():
     draw = random.Random(0)
     for as_of_ms in (now_ms(), 10**12, 1_909_090_909_099):
-        pattern = re.compile(retention.expired_pattern(as_of_ms))
+        pattern = re.compile(notes.expired_pattern(as_of_ms))
         for digits in range(12):
             for step in (-1, 0, 1):
                 expires_ms = as_of_ms + step * draw.randint(1, 10**digits)
-                assert bool(pattern.search(expiring_key("kvp1:a", expires_ms))) == (step <= 0)
+                assert bool(pattern.match(expiring_key("kvp1:a", expires_ms))) == (step <= 0)
 
 
 def test_a_sweep_leaves_the_objects_of_other_programs(mooncake):
     master, backend = mooncake
-    ours = [expiring_key(stem, 10**12) for stem in ("kvp1:a", "kvpool-erased:a")]
+    ours = [expiring_key(stem, 10**12) for stem in ("kvp1:a", "kvp2:a", "kvpool-mark:a")]
     theirs = [expiring_key(stem, 10**12) for stem in ("other:lease", "other:kvp1:a")]
     put(backend, ours + theirs)
 
-    assert backend.remove_expired(now_ms()) == 2
+    assert backend.remove_expired(now_ms()) == 3
 
     assert set(master.keys()).intersection(ours + theirs) == set(theirs)
     backend.remove(theirs)
@@ -69,7 +70,7 @@ def test_an_object_hits_until_it_expires_and_then_leaves_no_key(mooncake, rank):
     assert (report["expiring_bytes"], report["pinned_bytes"]) == (4 * BLOCK_BYTES, None)
     assert backend.remove_expired(now_ms() + 2 * HOUR_MS) == 8
     assert not rank.hits(Prompt(1)) and rank.hits(Prompt(2))
-    assert len(master.keys()) == len([retention.IN_USE_KEY]) + 8
+    assert len(master.keys()) == len([notes.IN_USE_KEY]) + 8
 
 
 def test_clear_removes_one_salt_and_tells_the_engines(mooncake, rank):
@@ -84,8 +85,25 @@ def test_clear_removes_one_salt_and_tells_the_engines(mooncake, rank):
     assert rank.hits(Prompt(3, salt="b"))
 
 
+@pytest.mark.parametrize("borrows", [True, False])
+def test_a_load_of_objects_that_are_zeroed_and_still_listed_is_damage(
+    mooncake, rank, borrows, monkeypatch
+):
+    (_, backend), prompt = mooncake, Prompt(4, namespace=f"zeroed {borrows}")
+    assert rank.save(prompt).failure is None
+    names = [entry.key for entry in backend.entries(prompt.prefix)]
+    with backend._client.use() as store, monkeypatch.context() as patch:
+        patch.setattr(type(store), "batch_remove", lambda _, keys, force: [0] * len(keys))
+        assert backend.remove(names) == backend.exists(names) == [OK] * 8
+    if not borrows:
+        monkeypatch.setattr(backend, "borrow", lambda keys, _: [OK] * len(keys))
+
+    assert rank.load(prompt).failure == "store"
+    eventually(lambda: OK not in backend.exists(names))  # as only damaged objects are removed
+
+
 def test_a_pin_outlasts_its_lease_and_a_flood_and_keeps_to_its_share(tmp_path, monkeypatch):
-    monkeypatch.setattr(retention, "RENEW_EVERY_S", 0.02)
+    monkeypatch.setattr(pins, "RENEW_EVERY_S", 0.02)
     size = 1 << 20
     with MooncakeMaster(tmp_path, default_kv_lease_ttl=200) as master:
         backend = connect(master, global_segment_size="16MB")

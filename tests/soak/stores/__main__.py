@@ -13,6 +13,8 @@ SUITES = (
     "tests/backends/mooncake/test_mooncake.py::TestMooncake",
     "tests/backends/mooncake/test_mooncake_mapped.py",
     "tests/backends/mooncake/test_mooncake_stats.py",
+    "tests/backends/mooncake/test_mooncake_erasure.py",
+    "tests/backends/mooncake/test_mooncake_ports.py",
 )
 # The two tests whose behaviour docs/stores.md lists as different there.
 DIFFER_ON_0_3_14 = "evicts_a_prefix_from_its_end", "a_setup_that_failed_late"

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -16,8 +17,8 @@ from testkit.stores.tools import FAILED, OK, buffer, eventually, get, put
 from testkit.stores.tools import own_environment as own_environment
 from tests.backends.mooncake.test_mooncake import connect
 from vllm_kvpool.backends import ConfigError, Context, versions
-from vllm_kvpool.backends import mooncake as module
 from vllm_kvpool.backends.mooncake import MooncakeBackend
+from vllm_kvpool.backends.mooncake import backend as module
 from vllm_kvpool.transfer.guarded import GuardedStore
 
 
@@ -45,8 +46,49 @@ def test_a_master_without_offload_is_named_and_stalls_no_thread(tmp_path):
             backend.connect()
             assert put(backend, ["a"]) == get(backend, ["a"]) == [OK]
 
-        cleared = kvpool("clear", "--all", "--yes")
+        cleared = kvpool("clear", "--salt", "a", "--yes")
+        assert cleared.returncode == 1
         assert f"delete {tmp_path}/ssd/rank_*" in cleared.stderr
+
+
+def test_two_engines_with_one_file_each_read_their_own_offloaded_objects(tmp_path):
+    os.environ["MOONCAKE_OFFLOAD_BUCKET_KEYS_LIMIT"] = "4"
+    os.environ["MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS"] = "1"
+    settings = offload(tmp_path) | {"global_segment_size": "16MB", "preferred_segment": True}
+    size, all_keys = 256 << 10, []
+
+    def offload_some(backend, name):
+        keys = [f"{name}-{index}" for index in range(8)]
+        assert put(backend, keys, size) == [OK] * 8
+        all_keys.extend(keys)
+        with backend._client.use() as store:
+
+            def is_on_disk(key):
+                return any(each.is_local_disk_replica() for each in store.get_replica_desc(key))
+
+            eventually(lambda: all(map(is_on_disk, keys)))
+
+    def evict_all(backend):
+        def has_left_memory():
+            put(backend, [uuid.uuid4().hex for _ in range(8)], size)
+            return "buffer_address" not in master.replicas(all_keys)
+
+        eventually(has_left_memory)
+
+    with MooncakeMaster(tmp_path, enable_offload="true", default_kv_lease_ttl=500) as master:
+        with closing(connect(master, **settings)) as first:
+            offload_some(first, "early")
+            with closing(connect(master, **settings)) as second:
+                offload_some(second, "second")
+                offload_some(first, "late")
+                evict_all(first)
+                assert [get(first, [key], size) for key in all_keys] == [[OK]] * 24
+                assert not (first.takes_expiring or second.takes_expiring)
+                with closing(connect(master, global_segment_size=0)) as without_offload:
+                    assert "other clients" in without_offload.what_stays()
+        master.restart()
+        with closing(connect(master, **settings)) as restarted:
+            eventually(lambda: get(restarted, ["early-0", "late-7"], size) == [OK, OK])
 
 
 def test_a_setup_that_failed_late_does_not_spoil_the_next(tmp_path, monkeypatch):

@@ -43,10 +43,13 @@ class AscendTransport:
         self._shared_engine: Any = None  # vllm-ascend's `global_te`, if the store uses that
         self._kv_addresses: list[int] = []  # the regions registered with the store's own engine
 
+    def address(self) -> str:
+        """Only an engine's worker asks, so vLLM and vllm-ascend are there to import."""
+        return str(import_module("vllm.utils.network_utils").get_ip())
+
     def setup_arguments(self) -> dict[str, Any]:
         """This protocol's arguments of the store's `setup`. Starts the shared engine if needed."""
-        # Only an engine's worker gets here, so vLLM and vllm-ascend are there to import.
-        address = import_module("vllm.utils.network_utils").get_ip()
+        address = self.address()
         self._context.enter_thread()
         if self._resources:
             os.environ[RESOURCES] = self._resources

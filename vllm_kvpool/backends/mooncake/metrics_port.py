@@ -3,7 +3,8 @@
 import http.client
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
+from typing import NamedTuple
 from urllib.parse import quote
 
 import msgspec
@@ -12,6 +13,13 @@ from vllm_kvpool.backends._settings import host_and_port
 from vllm_kvpool.backends.base import Entry, Usage
 
 PAGE_KEYS = 256
+PART_BYTES = 128 << 10
+SAMPLES = 4  # from each part
+
+
+class Listing(NamedTuple):
+    keys: list[str]
+    samples: list[str]  # some of all the keys, whether they match or not
 
 
 class _InMemory(msgspec.Struct):
@@ -47,25 +55,39 @@ class MetricsPort:
 
     def usage(self) -> Usage:
         """Of the memory that is lent, for all of the master's clients and tenants."""
-        page = self._page("/metrics").decode(errors="replace")
-        values = []
-        for name in ("master_allocated_bytes", "master_total_capacity_bytes"):
-            if not (found := re.search(rf"^{name} (\d+)", page, re.MULTILINE)):
-                raise self.unusable(f"it has no {name}")
-            values.append(int(found[1]))
-        return Usage(*values)
+        return Usage(*self._metrics(["master_allocated_bytes", "master_total_capacity_bytes"]))
 
-    def keys(self, prefix: str) -> list[str]:
-        """Those of the default tenant. The master gives them all in one answer."""
-        lines = self._page("/get_all_keys").decode(errors="replace").split("\n")
-        return [key for key in lines if key and key.startswith(prefix)]
+    def has_disks(self, timeout_s: float | None = None) -> bool:
+        """Whether the master or any of its clients copies objects to files."""
+        names = ["master_allocated_file_size_bytes", "master_total_file_capacity_bytes"]
+        return any(self._metrics(names, timeout_s))
+
+    def segments(self, timeout_s: float | None = None) -> list[str]:
+        """The names of the lenders."""
+        with self._response("/get_all_segments", timeout_s) as response:
+            return response.read().decode(errors="replace").split()
+
+    def keys(self, pattern: str) -> Listing:
+        """Those of the default tenant whose start matches. The master gives all in one answer,
+        which is searched a part at a time, so that the engine's threads get the GIL in between."""
+        matching = re.compile(f"\n((?:{pattern}).*)", re.MULTILINE)
+        listing = Listing([], [])
+        with self._response("/get_all_keys") as response:
+            while part := response.read(PART_BYTES):
+                lines = "\n" + (part + response.readline()).decode(errors="replace")
+                listing.keys.extend(filter(None, matching.findall(lines)))
+                listing.samples.extend(filter(None, lines.split("\n", SAMPLES + 1)[: SAMPLES + 1]))
+            if response.length:
+                raise OSError("its list of keys breaks off")
+        return listing
 
     def entries(self, keys: Sequence[str]) -> Iterator[Entry]:
         """Asking a client for the sizes would lease every object, and so reorder eviction."""
         for at in range(0, len(keys), PAGE_KEYS):
             # Mooncake 0.3.11 does not decode the query, and the pool's keys need no other escape.
             query = ",".join(quote(key, safe=":") for key in keys[at : at + PAGE_KEYS])
-            page = self._page(f"/batch_query_keys?keys={query}")
+            with self._response(f"/batch_query_keys?keys={query}") as response:
+                page = response.read()
             try:
                 answer = msgspec.json.decode(page, type=_Answer)
             except msgspec.MsgspecError as error:
@@ -81,16 +103,30 @@ class MetricsPort:
             "in mooncake.json to the master's --metrics_host and --metrics_port."
         )
 
-    def _page(self, path: str) -> bytes:
+    def _metrics(self, names: Sequence[str], timeout_s: float | None = None) -> list[int]:
+        with self._response("/metrics", timeout_s) as response:
+            page = response.read().decode(errors="replace")
+        values = []
+        for name in names:
+            if not (found := re.search(rf"^{name} (-?\d+)", page, re.MULTILINE)):
+                raise self.unusable(f"it has no {name}")
+            values.append(int(found[1]))
+        return values
+
+    @contextmanager
+    def _response(
+        self, path: str, timeout_s: float | None = None
+    ) -> Iterator[http.client.HTTPResponse]:
         if not self._address:
             raise self.unusable("the address of replicated masters does not name the leader's")
         host, port = host_and_port("master_metrics_address", self._address)
+        timeout_s = min(timeout_s or self._timeout_s, self._timeout_s)
         try:
-            with closing(http.client.HTTPConnection(host, port, self._timeout_s)) as connection:
+            with closing(http.client.HTTPConnection(host, port, timeout_s)) as connection:
                 connection.request("GET", path)
                 response = connection.getresponse()
                 if response.status != http.client.OK:
                     raise OSError(f"it answers {path.partition('?')[0]} with {response.status}")
-                return response.read()
+                yield response
         except (OSError, http.client.HTTPException) as error:
             raise self.unusable(str(error)) from None

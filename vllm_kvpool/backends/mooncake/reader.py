@@ -102,9 +102,13 @@ def _places(store: Any, keys: list[str]) -> list[Place | None]:
 
 
 def _place(replicas: Iterable[Any]) -> Place | None:
-    """An object's place in memory, if it has just one. The master lists only whole replicas."""
-    memory = [replica for replica in replicas if replica.is_memory_replica()]
-    if len(memory) != 1:
-        return None
-    found = memory[0].get_memory_descriptor().buffer_descriptor
-    return Place(found.transport_endpoint, found.buffer_address, found.size)
+    """An object's place in memory, if it has just one."""
+    places = memory_places(replicas)
+    return places[0] if len(places) == 1 else None
+
+
+def memory_places(replicas: Iterable[Any]) -> list[Place]:
+    """The master lists only whole replicas."""
+    in_memory = (replica for replica in replicas if replica.is_memory_replica())
+    found = (replica.get_memory_descriptor().buffer_descriptor for replica in in_memory)
+    return [Place(each.transport_endpoint, each.buffer_address, each.size) for each in found]

@@ -19,7 +19,7 @@ _FAILED = -1
 
 
 class TcpEngine:
-    """A TCP transfer engine that the store is set up with, and that loads also read through."""
+    """A TCP transfer engine that the store is set up with, and that the pool also uses itself."""
 
     def __init__(self, host: str, abandoned: threading.Event) -> None:
         from mooncake.engine import TransferEngine
@@ -44,14 +44,19 @@ class TcpEngine:
         start = self.engine.batch_transfer_async_read
         return int(start(peer, [into.address], [address], [into.size]))
 
-    def wait(self, read: int, started: float) -> bool:
-        """Waits for the read to end, as the transport's timeouts see to from Mooncake 0.3.13 on.
+    def start_write(self, peer: str, address: int, source: Span) -> int:
+        """As `start_read`."""
+        start = self.engine.batch_transfer_async_write
+        return int(start(peer, [source.address], [address], [source.size]))
 
-        An abandoned read keeps its buffer for ever.
+    def wait(self, transfer: int, started: float) -> bool:
+        """Waits for it to end, as the transport's timeouts see to from Mooncake 0.3.13 on.
+
+        An abandoned transfer keeps its buffer for ever.
         """
-        if not read:  # it did not start
+        if not transfer:  # it did not start
             return False
         check = self.engine.transfer_check_status
-        while self._abandoned.is_set() or (status := check(read)) not in (_COMPLETED, _FAILED):
+        while self._abandoned.is_set() or (status := check(transfer)) not in (_COMPLETED, _FAILED):
             time.sleep(min(MIN_POLL_S + (time.monotonic() - started) / 20, MAX_POLL_S))
         return bool(status == _COMPLETED)
