@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from vllm_kvpool.ascend_store.engine import releases, versions
-from vllm_kvpool.ascend_store.engine.fingerprint import code, host_settings
+from vllm_kvpool.ascend_store.engine.fingerprint import code, host_settings, moe
 from vllm_kvpool.ascend_store.engine.fingerprint.checkpoint import unknown
 from vllm_kvpool.ascend_store.engine.fingerprint.start_up import StartUp, WeightParts
 from vllm_kvpool.config import Settings
@@ -177,7 +177,7 @@ def ascend_parts(vllm_config: Any) -> dict[str, str]:
         parts["enable_sparse_c8"] = "true"
     if indexer_dtype := getattr(vllm_config.attention_config, "indexer_kv_dtype", None):
         parts["indexer_kv_dtype"] = str(indexer_dtype)
-    return parts
+    return parts | moe.capacity_part(vllm_config)
 
 
 def draft_model(vllm_config: Any) -> Any:
