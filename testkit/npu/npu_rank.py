@@ -81,7 +81,9 @@ class Rank:
                 prefill_context_parallel_size=1,
                 decode_context_parallel_size=1,
                 world_size=tp,
+                local_world_size=tp,
                 data_parallel_index=0,
+                distributed_executor_backend="mp",
             ),
             model_config=SimpleNamespace(
                 served_model_name="model",
