@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
         scope.clear(clearings)
         for clearing in clearings:
             clearing.attempt(Clearing.wipe_leftovers)
-            if (what_stays := clearing.what_stays()) and scope.promises_erasure:
+            if (what_stays := clearing.what_stays()) and scope.promises_erasure(clearing):
                 clearing.faults.append(what_stays)
             elif what_stays:
                 warn(what_stays)

@@ -16,12 +16,14 @@ from vllm_kvpool.transfer.retention.erasure import ANY_NAMESPACE, Erasure
 
 class Salt(Scope):
     name = "that salt"  # which is never printed
-    promises_erasure = True
 
     def __init__(self, salt: str, settings: Settings) -> None:
         self._tag = keys.salt_tag(salt)
         self._namespace = settings.namespace
         self._erased_ms = 0
+
+    def promises_erasure(self, clearing: Clearing) -> bool:
+        return True
 
     def clear(self, clearings: Sequence[Clearing]) -> None:
         # The first removal makes room for the marks, which in a full store would evict others.

@@ -13,11 +13,14 @@ from vllm_kvpool.transfer.retention.erasure import ANY_NAMESPACE
 
 class Scope(ABC):
     name: str  # as in "Remove ... from"
-    promises_erasure = False  # so the command fails where a store keeps the removed bytes
 
     @abstractmethod
     def clear(self, clearings: Sequence[Clearing]) -> None:
         """The stores are connected, and the slowest is first."""
+
+    def promises_erasure(self, clearing: Clearing) -> bool:
+        """Whether the command fails if that store keeps the bytes of removed objects."""
+        return False
 
     def after_closing(self, clearings: Sequence[Clearing]) -> None:
         """What can be done only once this command no longer uses the stores."""
@@ -94,11 +97,13 @@ class Fingerprint(Scope):
 
 class Expired(Scope):
     name = "expired KV"
-    promises_erasure = True
+
+    def promises_erasure(self, clearing: Clearing) -> bool:
+        return clearing.store.backend.keeps_expiry  # no other store is given such an object
 
     def clear(self, clearings: Sequence[Clearing]) -> None:
         for clearing in clearings:
-            if clearing.store.backend.keeps_expiry:  # no other store is given such an object
+            if self.promises_erasure(clearing):
                 clearing.attempt(self._clear)
 
     def _clear(self, clearing: Clearing) -> None:

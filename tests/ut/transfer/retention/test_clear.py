@@ -176,6 +176,17 @@ def test_where_something_may_stay_the_command_does_its_best_and_fails(
     assert rank.hits(Prompt(1, salt="bob")) and len(pool.keys()) == 8
 
 
+def test_kept_bytes_are_a_warning_where_no_erasure_is_promised(
+    new_pool, plugins, capsys, monkeypatch
+):
+    monkeypatch.setattr(Trash, "keeps_expiry", False)
+    pool = new_pool("file")
+    pool.options["backend"] = ["trash"]
+    for scope in ("--all", "--expired"):
+        code, _, err = clear(pool, capsys, scope)
+        assert (code, "Its trash keeps them" in err) == (0, True)
+
+
 def test_a_store_that_keeps_removed_bytes_gets_no_time_to_live(new_pool, plugins):
     pool, local = new_pool("file"), new_pool("memory")
     with pytest.raises(ConfigError, match="Its trash keeps them"):
