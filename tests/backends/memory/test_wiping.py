@@ -173,4 +173,4 @@ def test_clear_leaves_no_byte_of_a_salt_whose_object_was_evicted_earlier(arena):
     backend.put([prefix + "key"], [memoryview(bytearray(1001))], [2])
     assert b"\xa5" * 16 in room_of(arena)
     assert kvpool("clear", "--salt=gone", "--yes", *pool(**arena.options)).returncode == 0
-    assert b"\xa5\xa5" not in room_of(arena) and prefix + "key" in arena.keys()
+    assert b"\xa5\xa5" not in room_of(arena) and backend.exists([prefix + "key"]) == [OK]

@@ -45,9 +45,8 @@ def test_clear_removes_one_salt_and_its_requests_on_other_hosts_save_no_more(
     assert [report["removed"] for report in reports] == [16] * len(tiers)
     assert elsewhere.save(running).failure == "erased"
     assert not any(map(rank.hits, erased)) and elsewhere.hits(kept)
-    assert [name for name in bucket.names() if running.retention.salt_tag in name] == [
-        name for name in bucket.names() if "kvpool-mark:" in name
-    ]
+    left = [name for name in bucket.names() if running.retention.salt_tag in name]
+    assert left and all("kvpool-mark:" in name for name in left)
 
 
 def test_a_pin_is_ignored_by_a_bucket_and_taken_by_the_memory_before_it(new_host):

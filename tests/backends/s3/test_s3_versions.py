@@ -157,11 +157,12 @@ def test_a_check_that_failed_is_made_again_by_the_next_sweep(bucket):
     assert engine.takes_expiring
 
 
-def test_a_locked_version_fails_the_command_and_stays_hidden_while_the_others_go(minio):
+def test_a_locked_version_is_reported_and_stays_hidden_while_the_others_go(minio, monkeypatch):
+    monkeypatch.setattr("vllm_kvpool.backends.s3.versions._PAGE_VERSIONS", 2)
     bucket = Bucket(minio)
     minio.request("PUT", bucket.name, "", "x-amz-bucket-object-lock-enabled: true")
-    engine, name = connected(bucket), "some/prefix/kvpool-v1/objects/kvp1:held"
-    put(engine, ["kvp1:held", "kvp2:free"])
+    engine, name = connected(bucket), "some/prefix/kvpool-v1/objects/held-until-/0000000000001"
+    put(engine, [expiring_key("held", 1), expiring_key("free", 2), expiring_key("free", 3)])
     client = botocore.session.Session().create_client(
         "s3",
         REGION,
@@ -170,6 +171,11 @@ def test_a_locked_version_fails_the_command_and_stays_hidden_while_the_others_go
         aws_secret_access_key=SECRET_KEY,
     )
     client.put_object_legal_hold(Bucket=bucket.name, Key=name, LegalHold={"Status": "ON"})
+
+    assert engine.remove_expired(now_ms()) == 3
+    with pytest.raises(OSError, match="Object Lock"):
+        engine.wipe_leftovers()
+    assert not any("free" in each for each in bucket.versions())
 
     done = kvpool("clear", "--all", "--yes", *pool(**bucket.options), env=bucket.env)
     assert done.returncode == 1 and "Object Lock" in done.stderr

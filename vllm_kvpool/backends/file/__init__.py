@@ -92,7 +92,7 @@ class FileBackend(Backend):
             while self.warnings:
                 logger.warning("kvpool: %s", self.warnings.pop(0))
             self._join()
-        self._trash = describe_trash(nearest_existing(self._folder.tmp))
+        self._trash = describe_trash(str(nearest_existing(self._folder.tmp)))
         usage = self._evictor.peek()
         self._capacity.follow(usage)
         disk = os.statvfs(nearest)

@@ -19,7 +19,7 @@ from vllm_kvpool.backends.expiry import NUM_DIGITS, has_expired, now_ms
 from vllm_kvpool.backends.s3 import names
 from vllm_kvpool.backends.s3.batches import Batches
 from vllm_kvpool.backends.s3.config import open_client
-from vllm_kvpool.backends.s3.faults import read_fault
+from vllm_kvpool.backends.s3.faults import RefusedError, read_fault
 from vllm_kvpool.backends.s3.versions import PROBE, Versions
 from vllm_kvpool.errors import ConfigError
 
@@ -187,11 +187,17 @@ class S3Backend(Backend):
             self._versions.purge(objects)
 
     def _delete_expired_versions(self) -> None:
-        """Notes go last here too."""
+        """Notes go last here too. A page with a locked version keeps them, and stops no other."""
+        refusal = None
         for page in self._versions.hidden(f"{names.NOTES}/", end=names.first_note(now_ms())):
             keys = {key for note in page if (key := names.key_of_note(note.name))}
-            self._versions.purge(map(names.object_name, keys))
-            self._versions.delete(page)
+            try:
+                self._versions.purge(map(names.object_name, keys))
+                self._versions.delete(page)
+            except RefusedError as error:
+                refusal = error
+        if refusal:
+            raise refusal
 
     def _delete_all(self, keys: Iterable[str]) -> int:
         count = 0

@@ -9,6 +9,7 @@ import hashlib
 import os
 import ssl
 import threading
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -111,11 +112,11 @@ class Versions:
             }
 
         with ThreadPoolExecutor(_WIDTH, "kvpool-s3-versions") as threads:
-            codes = [code for each in threads.map(purge_one, prefixes) for code in each.values()]
-        if codes:
+            refused = dict(ChainMap(*threads.map(purge_one, prefixes)))
+        if refused:
             raise RefusedError(
-                f"older versions of {len(codes):,} objects stay in {self._location}, since the "
-                f"server answered {codes[0]}. {_REMEDY}"
+                f"older versions of {len(refused):,} objects stay in {self._location}, since the "
+                f"server answered {min(refused.values())}. {_REMEDY}"
             )
 
     def delete(self, versions: Sequence[Version]) -> dict[str, str]:
