@@ -54,7 +54,7 @@ REQUIRED = (
         "ParallelConfig",
         "cp_kv_cache_interleave_size data_parallel_index data_parallel_size "
         "decode_context_parallel_size distributed_executor_backend enable_expert_parallel "
-        "local_world_size pipeline_parallel_size prefill_context_parallel_size "
+        "eplb_config local_world_size pipeline_parallel_size prefill_context_parallel_size "
         "tensor_parallel_size world_size",
     ),
     Needs(
@@ -63,7 +63,7 @@ REQUIRED = (
         "is_kv_consumer is_kv_producer kv_connector kv_connector_extra_config "
         "kv_load_failure_policy kv_role",
     ),
-    Needs(_CONFIG, "ModelConfig", "architecture registry"),
+    Needs(_CONFIG, "ModelConfig", "architecture get_num_experts registry"),
     Needs(_CONFIG, "CacheConfig", "block_size cache_dtype enable_prefix_caching"),
     Needs(_CONFIG, "CompilationConfig", "cudagraph_mode static_forward_context"),
     Needs(_CONFIG, "DeviceConfig", "device_type"),
@@ -71,7 +71,11 @@ REQUIRED = (
     Needs(_CONFIG, "LoadConfig", "download_dir load_format"),
     Needs(_CONFIG, "LoRAConfig", "max_loras"),
     Needs(_CONFIG, "MultiModalConfig", "mm_processor_cache_gb"),
-    Needs(_CONFIG, "SchedulerConfig", "async_scheduling max_num_batched_tokens max_num_seqs"),
+    Needs(
+        _CONFIG,
+        "SchedulerConfig",
+        "async_scheduling max_num_batched_tokens max_num_seqs policy scheduler_cls",
+    ),
     Needs(
         _CONFIG,
         "SpeculativeConfig",
@@ -137,7 +141,7 @@ REQUIRED = (
         "pause_state recompute_kv_load_failures requests reset_prefix_cache running "
         "set_pause_state",
     ),
-    Needs(_CORE, "Scheduler", "_handle_invalid_blocks update_from_output"),
+    Needs(_CORE, "Scheduler", "_handle_invalid_blocks connector schedule update_from_output"),
     Needs(_CORE, "SchedulerOutput", "num_scheduled_tokens scheduled_cached_reqs"),
     Needs(_CORE, "KVCacheManager", "allocate_slots block_pool coordinator free kv_cache_config"),
     Needs(_CORE, "KVCacheCoordinator", "find_longest_cache_hit single_type_managers"),
@@ -152,6 +156,7 @@ REQUIRED = (
         "cache_full_blocks evict_blocks free_blocks get_cached_block hash_block_size touch",
     ),
     # vllm-ascend. Its attention classes are checked layer by layer, when KV is registered.
+    Needs("vllm_ascend/ascend_config.py", "AscendConfig", "enable_fused_mc2 mega_moe_max_tokens"),
     Needs("vllm_ascend/utils.py", "", "get_ascend_device_type"),
     Needs("vllm_ascend/quantization/utils.py", "", "get_model_file"),
 )
@@ -193,6 +198,7 @@ REQUIRED_OF_NEWER = (
         "AscendModelSlimConfig",
         "enable_c8_quant enable_fa_quant quant_description",
     ),
+    Needs("vllm_ascend/ascend_config.py", "", "is_mega_moe_supported"),
     Needs("vllm_ascend/attention/mla_v1.py", "AscendMLAImpl", "enable_kv_nz fa_quant_layer"),
     Needs("vllm_ascend/attention", "AscendAttentionBackendImpl", "use_bnsd_kv_cache"),
     Needs("vllm_ascend/attention", "AscendFlashAttentionImpl", "use_hnd_kv_cache"),

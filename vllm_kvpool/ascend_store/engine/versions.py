@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from vllm_kvpool.ascend_store.engine import releases
 
-# Before 0.30, vLLM lacks several connector hooks, which backports.py adds to its scheduler.
+# Before 0.30, vLLM lacks several connector hooks, which patches/backports.py supplies.
 HAS_HOOKS = hasattr(base.KVConnectorBase_V1, "get_transfer_results")
 HAS_SLEEP_HOOKS = hasattr(base.KVConnectorBase_V1, "unregister_kv_caches")
 
@@ -269,9 +269,6 @@ def hashes_media(vllm_config: Any) -> bool:
 
 def may_load(request: Request, vllm_config: Any) -> bool:
     """False for prompt logprobs, and whatever else needs every position computed."""
-    if request.num_preemptions and not HAS_HOOKS and vllm_config.max_concurrent_batches > 2:
-        # vLLM 0.23 crashes if a token that is still in flight ends a request during its load.
-        return False
     model = vllm_config.model_config
     if request.pooling_params is not None and not model.is_prefix_caching_supported:
         return False
