@@ -12,6 +12,7 @@ from vllm_kvpool.format.keys import (
     ObjectFormat,
     OlderPrefix,
     as_older,
+    is_older,
     may_hide_salt,
     tagged_prefix,
 )
@@ -59,7 +60,7 @@ class MigratingNaming(Naming):
         if found is None or {Outcome.FAILED, Outcome.ABANDONED} & set(outcomes.values()):
             return None
         found.live.update((key, key) for key in older if outcomes[key] is Outcome.OK)
-        copies = expiring.Copies({}, {}, {}, {})
+        copies = expiring.Copies({}, {}, {}, {})  # by present stem, the best of each kind
         for key, stem in [*zip(stems, stems, strict=True), *older.items()]:
             for kind, kind_found in zip(copies, found, strict=True):
                 if key in kind_found:
@@ -104,6 +105,8 @@ class MigratingNaming(Naming):
 
     def _heir(self, original: str, stem: str) -> str | None:
         """The key for a copy of `original`. None if it may have no copy."""
+        if not is_older(original):  # another engine has just saved it
+            return None
         if self._hides_salt(original):  # its tenant may have been erased, to no effect on it
             return None
         if (parts := split_expiry(original)) is None:
