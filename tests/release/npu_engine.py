@@ -31,7 +31,8 @@ from testkit.npu.npu_layouts import BLOCKS, NEW, OLD
 from testkit.npu.torch_on_mock import TorchOnMock
 from tests.release import recorded
 from vllm_kvpool.ascend_store.connector import AscendStoreConnector
-from vllm_kvpool.ascend_store.engine import versions
+from vllm_kvpool.ascend_store.engine import fingerprint, versions
+from vllm_kvpool.ascend_store.weights import live
 
 ASCEND_VERSIONS = {OLD: "0.23.0", NEW: "0.35.0rc1"}
 TAIL_TOKENS = 5
@@ -127,8 +128,10 @@ class NpuEngine(ExitStack):
                 tensor_parallel_size=tp,
                 pipeline_parallel_size=pp,
                 world_size=tp * pp,
+                local_world_size=tp * pp,
                 data_parallel_size=1,
                 data_parallel_index=0,
+                enable_expert_parallel=False,
                 decode_context_parallel_size=1,
                 prefill_context_parallel_size=1,
                 distributed_executor_backend="mp",
@@ -142,10 +145,13 @@ class NpuEngine(ExitStack):
             lora_config=None,
             speculative_config=None,
             kv_events_config=None,
+            max_concurrent_batches=1,
         )
 
     def start(self):
         self._pretend_host()
+        in_memory = Fields(advance=lambda: "0" * 32)  # there is no model to digest
+        self.enter_context(mock.patch.object(live, "LiveDigest", lambda *_: in_memory))
         self._npu = self.enter_context(mock_npu())
         self._objects_on_device = self.enter_context(device_pool())
         parallel = self.config.parallel_config
@@ -198,6 +204,7 @@ class NpuEngine(ExitStack):
         ranks = {"_TP": Fields(rank_in_group=tp_rank), "_PP": Fields(rank_in_group=stage)}
         with mock.patch.multiple(parallel_state, **ranks):
             cache_config = self._cache_config(model.groups)
+            fingerprint.begin(config)
             worker = AscendStoreConnector(config, KVConnectorRole.WORKER, cache_config)
             self.callback(worker.shutdown)
             worker.register_kv_caches(model.caches)

@@ -1,4 +1,4 @@
-"""What release 0.1.0 did, as recorded from its own code.
+"""What release 0.1.0 did, as recorded from its own code, and what 0.2.0 stores: format 5.
 
 Never change a recorded value to make a test pass. A different fingerprint, key or object orphans
 every stored pool, and a lost name breaks the scripts and dashboards that use it.
@@ -24,6 +24,16 @@ def assert_unchanged(topic, case, found):
     assert not changes, "\n".join([f"{case} has changed since the release:", *changes])
 
 
+def assert_format_5(case, found, older):
+    """Of the parts, only those are recorded that differ from the `older` fingerprint's."""
+    names = sorted(older["parts"] | found["parts"])
+    parts = {
+        n: found["parts"].get(n) for n in names if found["parts"].get(n) != older["parts"].get(n)
+    }
+    found = {name: value for name, value in found.items() if name != "first_key"}
+    assert_unchanged("format_5", case, found | {"parts": parts})
+
+
 def _changes(released, found):
     for name in released | found:
         was, now = released.get(name), found.get(name)
@@ -44,6 +54,19 @@ def logged_fingerprint(log):
     """The fingerprint and its parts, from the line that docs/format.md describes."""
     ((digest, parts),) = re.findall(r"kvpool fingerprint ([0-9a-f]+): (\{.*\})", log)
     return {"parts": json.loads(parts), "fingerprint": digest}
+
+
+def logged_older_fingerprints(log):
+    """As `logged_fingerprint`, for each that an engine with `migrate_from` reads."""
+    lines = re.findall(r"kvpool also reads the older fingerprint ([0-9a-f]+): (\{.*\})", log)
+    return [{"parts": json.loads(parts), "fingerprint": digest} for digest, parts in lines]
+
+
+def older_key(key, fingerprint):
+    """What release 0.1.0 called an object of format 5 that has no salt."""
+    prefix, namespace, _, rest = key.split(":", 3)
+    assert prefix == "kvp2"
+    return f"kvp1:{namespace}:{fingerprint}:{rest}"
 
 
 def describe_keys(keys):

@@ -1,6 +1,8 @@
-"""From a config and registered tensors to the stored bytes, Ascend engines do as released."""
+"""From a config and registered tensors to the stored bytes, Ascend engines do as released.
 
-import hashlib
+Each has `migrate_from`, and so also names the objects of release 0.1.0.
+"""
+
 import json
 import logging
 from contextlib import ExitStack
@@ -16,7 +18,11 @@ from testkit.npu import npu_layouts
 from testkit.npu.npu_layouts import LAYOUTS, NEW, OLD, PAGE
 from tests.release import recorded
 from tests.release.npu_engine import NpuEngine, checkpoint, hf_config, request
+from vllm_kvpool._copy import checksum
+from vllm_kvpool.backends import Context
+from vllm_kvpool.backends.file import FileBackend
 
+HEADER_BYTES = 1024
 TOKENS = list(range(2 * PAGE + 5))
 each_host = pytest.mark.parametrize("host", [OLD, NEW])
 
@@ -29,22 +35,46 @@ def new_engine(tmp_path, monkeypatch):
 
         def make(host=NEW, layout=None, **settings):
             layout = layout or LAYOUTS[f"{host[:4]} gqa"]
-            return stack.enter_context(NpuEngine(tmp_path, host, layout, **settings))
+            engine = NpuEngine(tmp_path, host, layout, migrate_from="0.1.0", **settings)
+            return stack.enter_context(engine)
 
         yield make
 
 
+def as_released(objects, fingerprint):
+    """The keys and bytes that release 0.1.0 gave this KV: its own key, in a header if any."""
+    released = {}
+    for key, value in objects.items():
+        older = recorded.older_key(key, fingerprint)
+        if key.encode() in value[:HEADER_BYTES]:
+            value = (
+                value[:HEADER_BYTES].replace(key.encode(), older.encode()) + value[HEADER_BYTES:]
+            )
+            at = value.index(b'"crc32c":"') + 10
+            value = value[:at] + b"%08x" % checksum(value[at + 8 :]) + value[at + 8 :]
+        released[older] = value
+    return released
+
+
+def describe(objects):
+    values = recorded.digest(objects[key] for key in sorted(objects))
+    return recorded.describe_keys(objects) | {"bytes": values}
+
+
 @pytest.fixture
 def assert_stores_as_released(caplog):
-    """Runs one prompt, and compares the fingerprint, its parts, the keys and the objects."""
+    """Runs one prompt, and compares the fingerprint, its parts, the keys and the objects: the
+    present ones with format 5, and those that `migrate_from` reads with release 0.1.0."""
 
     def check(topic, case, engine, prompt=None):
         engine.start()
         engine.prefill(prompt)
         objects = engine.objects()
-        found = recorded.logged_fingerprint(caplog.text) | recorded.describe_keys(objects)
-        found["bytes"] = recorded.digest(objects[key] for key in sorted(objects))
+        (older,) = recorded.logged_older_fingerprints(caplog.text)
+        found = older | describe(as_released(objects, older["fingerprint"]))
         recorded.assert_unchanged(topic, case, found)
+        present = recorded.logged_fingerprint(caplog.text) | describe(objects)
+        recorded.assert_format_5(f"{topic}: {case}", present, older)
 
     logger = logging.getLogger("vllm.kvpool")
     with pytest.MonkeyPatch.context() as patch, caplog.at_level(logging.INFO, logger.name):
@@ -103,31 +133,31 @@ def test_uneven_bands_are_cut_as_released(new_engine, assert_stores_as_released,
 
 
 @pytest.mark.parametrize("name", ["0.23 gqa, mtp", "0.23 hybrid", "0.35 gqa, HND", "0.35 mla"])
-def test_sealed_engines_know_the_released_keys_and_add_only_seals_to_the_released_bytes(
+def test_device_buffers_know_the_released_keys_and_add_only_a_header_to_the_released_bytes(
     new_engine, assert_stores_as_released, caplog, name
 ):
     released = recorded.read("layouts")[f"{name}: zero-copy, TP 2"]
     engine = new_engine(host_of(name), LAYOUTS[name], tp=2, backend="device_memory")
     engine.start()
     engine.prefill()
-    logged = recorded.logged_fingerprint(caplog.text)
-    assert logged["parts"] == released["parts"] | {"transfer": "sealed"}
-    assert f"older fingerprint {released['fingerprint']}" in caplog.text
-    keys, values = zip(*sorted(engine.objects().items()), strict=True)
-    older_keys = [key.replace(logged["fingerprint"], released["fingerprint"]) for key in keys]
-    assert older_keys != list(keys)
-    assert recorded.describe_keys(older_keys)["keys"] == released["keys"]
-    assert recorded.digest(value[64:-64] for value in values) == released["bytes"]
-    for key, value in zip(keys, values, strict=True):
-        assert value[:64] == value[-64:] == hashlib.sha512(key.encode()).digest()
+    sealed, zero_copy = recorded.logged_older_fingerprints(caplog.text)
+    assert sealed["parts"] == released["parts"] | {"transfer": "sealed"}
+    objects = engine.objects()
+    bare = {key: value[HEADER_BYTES:] for key, value in objects.items()}
+    assert zero_copy | describe(as_released(bare, zero_copy["fingerprint"])) == released
+    present = recorded.logged_fingerprint(caplog.text) | describe(objects)
+    recorded.assert_format_5(f"device buffers: {name}", present, sealed)
 
 
-def test_files_lie_where_the_release_put_them(new_engine):
-    engine = new_engine(layout=LAYOUTS["0.35 mla"])
-    engine.start()
-    engine.prefill()
-    paths = [str(file.relative_to(engine.folder / "pool")) for file in engine.files()]
-    recorded.assert_unchanged("requests", "files", {"paths": paths})
+def test_files_lie_where_the_release_put_them(tmp_path):
+    paths = recorded.read("requests")["files"]["paths"]
+    backend = FileBackend(Context({"fs_storage_path": str(tmp_path)}))
+    backend.connect()
+    for path in paths:
+        backend.put([Path(path).stem], [memoryview(bytearray(1))], [1])
+    backend.close()
+    files = sorted(tmp_path.rglob("*.safetensors"))
+    assert [str(file.relative_to(tmp_path)) for file in files] == paths
 
 
 # The parts of the fingerprint that only some engines have. Each function edits an engine's config.
@@ -214,6 +244,7 @@ def _speculate(config, method, draft):
     config.speculative_config = Fields(
         method=method,
         draft_model_config=draft,
+        draft_load_config=None,
         num_speculative_tokens=1,
         use_eagle=lambda: method != "ngram",
     )

@@ -84,7 +84,7 @@ def keys_of_a_new_prompt(engine, name, pool):
     before = set(pool.keys())
     engine.complete(prompt(name, 1000))
     engine.settle()
-    return recorded.describe_keys(set(pool.keys()) - before)
+    return set(pool.keys()) - before
 
 
 def _fill(rig, release, name, archived):
@@ -102,7 +102,7 @@ def _fill(rig, release, name, archived):
     assert package_folders(engine) == {package}
     engine.settle()
     shutil.copytree(pool.folder, archived / name, symlinks=True)
-    new_keys = keys_of_a_new_prompt(engine, name, pool)
+    new_keys = recorded.describe_keys(keys_of_a_new_prompt(engine, name, pool))
     return recorded.logged_fingerprint(engine.output()) | {"requests": answers, "new": new_keys}
 
 

@@ -1,10 +1,6 @@
-"""Engines of the first release, built from git history, beside those of the working tree."""
+"""The first release, built from git history, fills folders with models of full width."""
 
 import platform
-import shutil
-import sys
-from pathlib import Path
-from subprocess import PIPE, Popen
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +11,6 @@ from tests.e2e.release.fixed_models import with_fixed_weights
 from tests.e2e.release.package import package_folders, released_package
 from tests.release import recorded
 from vllm_kvpool.cli.engines.servers import connector, on_cpu
-from vllm_kvpool.format.fingerprint import checkpoint_digest, weight_files
 
 pytestmark = pytest.mark.soak
 
@@ -49,9 +44,9 @@ def pair(request, tmp_path_factory):
             flags.append(f"--lora-modules=tuned={adapter}")
             served_name = "tuned"
         pool = rig.pool()
-        config = connector(**pool.options, discard_partial_chunks=False)
 
-        def start(package):
+        def start(package, **options):
+            config = connector(**pool.options, discard_partial_chunks=False, **options)
             env = {"PYTHONPATH": str(package), "VLLM_SERVER_DEV_MODE": "1"}
             env["HIDE_AVX512_BF16"] = "1"  # with which vLLM sets a dtype that is in the fingerprint
             engine = PoolEngine(model, *flags, log=rig.path("engine.log"), kv=config, env=env)
@@ -59,7 +54,7 @@ def pair(request, tmp_path_factory):
             return rig.enter_context(engine)
 
         packages = released_package(), engines.CHECKOUT.resolve()
-        released, current = map(start, packages)
+        released, current = start(packages[0]), start(packages[1], migrate_from="0.1.0")
         for engine, package in zip((released, current), packages, strict=True):
             engine.wait()
             engine.complete([models.FIRST_WORD], 1)  # too short to save; logs the fingerprint
@@ -93,75 +88,19 @@ class TestAgainstTheRelease:
         if pair.kind in ("gqa", "mla"):  # the others save what a window or a state has left out
             assert set(pair.pool.keys()) == keys
 
-    def test_the_release_never_serves_what_has_a_time_to_live(self, pair):
-        tokens = fixed_prompt(500)
-        computed = pair.current.complete(tokens, vllm_xargs={"kvpool_ttl_s": 3600})
-        pair.current.forget()
-        unaware = pair.released.complete(tokens, kv_transfer_params={"kvpool_store": False})
-        assert unaware.cached_tokens == pair.released.count("checksum_failures") == 0
-        assert_same(unaware, computed)
-        assert any("-until-" in file.name for file in pair.pool.files())
-
     @pytest.mark.skipif(not on_cpu(), reason="recorded from the CPU engine")
     def test_each_part_of_the_fingerprint_is_as_released(self, pair):
-        found = recorded.logged_fingerprint(pair.current.output())
+        (found,) = recorded.logged_older_fingerprints(pair.current.output())
         if not HAS_RECORDED_BYTE_ORDER:
             parts = recorded.read("cpu_engines")[pair.kind]["parts"]
             found = {"parts": found["parts"] | {name: parts[name] for name in BYTE_ORDER_PARTS}}
         recorded.assert_unchanged("cpu_engines", pair.kind, found)
 
     @pytest.mark.skipif(not HAS_RECORDED_BYTE_ORDER, reason="keys cover the CPU's byte order")
-    def test_a_prompt_is_saved_under_the_released_keys(self, pair):
+    def test_a_prompt_is_cut_into_the_released_objects(self, pair):
         before = set(pair.pool.keys())
         pair.current.complete(fixed_prompt(1000))
         pair.current.settle()
-        keys = recorded.describe_keys(set(pair.pool.keys()) - before)
-        recorded.assert_unchanged("cpu_engines", pair.kind, keys)
-
-
-def test_what_the_release_stored_for_a_checkpoint_with_training_files_hits(rig, gqa):
-    pool, folder = rig.pool(), shutil.copytree(gqa.model, rig.path("checkpoint-500"))
-    for name in ("optimizer.pt", "rng_state.pth", "training_args.bin"):
-        (folder / name).write_text(name)
-    released = rig.engine(gqa, pool, model=folder, env={"PYTHONPATH": str(released_package())})
-    assert released.hit(fixed_prompt(100)) == 0
-    assert package_folders(released) == {released_package()}
-    released.stop()
-
-    current = rig.engine(gqa, pool, model=folder)
-    assert current.hit(fixed_prompt(100)) == 384
-    assert f'"weights": "{checkpoint_digest(weight_files(Path(gqa.model)))}"' in current.output()
-
-
-WRITER = """
-import sys, time
-from vllm_kvpool.backends import Context, Outcome
-from vllm_kvpool.backends.file import FileBackend
-
-root, stem, capacity = sys.argv[1:]
-pool = FileBackend(Context({"fs_storage_path": root, "fs_capacity": int(capacity) or None}))
-pool.connect()
-print(sys.modules["vllm_kvpool"].__file__, flush=True)
-sys.stdin.readline()
-for number in range(600):
-    key = f"{stem}{number}"
-    assert pool.put([key], [memoryview(key.encode().ljust(10))], [time.time_ns()]) == [Outcome.OK]
-    pool.touch(["old0", "new0"], [time.time_ns()] * 2)
-"""
-
-
-@pytest.mark.parametrize("capacities", [(1000, 0), (0, 1000)])
-def test_a_released_writer_and_a_new_one_hold_one_folder_to_one_capacity(tmp_path, capacities):
-    packages = {"old": released_package(), "new": engines.CHECKOUT.resolve()}
-    writers = []
-    for (stem, package), capacity in zip(packages.items(), capacities, strict=True):
-        argv = [sys.executable, "-c", WRITER, tmp_path, stem, str(capacity)]
-        writers.append(Popen(argv, cwd=package, stdin=PIPE, stdout=PIPE, text=True))
-        assert writers[-1].stdout.readline().startswith(f"{package}/vllm_kvpool/")
-    for writer in writers:
-        writer.stdin.close()
-
-    assert [writer.wait() for writer in writers] == [0, 0]
-    files = list(tmp_path.rglob("*.safetensors"))
-    assert len(files) == 100 and all(file.read_text().strip() == file.stem for file in files)
-    assert {"old0", "new0"} <= {file.stem for file in files}
+        released = recorded.read("cpu_engines")[pair.kind]["first_key"].split(":")[2]
+        keys = [recorded.older_key(key, released) for key in set(pair.pool.keys()) - before]
+        recorded.assert_unchanged("cpu_engines", pair.kind, recorded.describe_keys(keys))
