@@ -19,7 +19,7 @@ from testkit.npu import npu_layouts as layouts
 from testkit.npu.npu_layouts import PAGE
 from vllm_kvpool.ascend_store import connector
 from vllm_kvpool.ascend_store.engine import fingerprint, releases, support, support_ascend
-from vllm_kvpool.ascend_store.engine.patches import Parents
+from vllm_kvpool.ascend_store.engine.patches.failed_loads import follow_on_load_failure
 from vllm_kvpool.ascend_store.engine.versions import CacheGroup
 from vllm_kvpool.ascend_store.worker import formats_npu
 from vllm_kvpool.errors import ConfigError
@@ -216,10 +216,10 @@ def test_told_to_load_it_loads_and_fails_a_request_whose_load_fails(engine, fix,
     for begin in (start, start_nested):
         config = engine(**{"role": CONSUMER} | settings)
         running = begin(config, enable_lookup=True, on_load_failure="recompute")
-        outer = KVTransferConfig(kv_load_failure_policy="recompute")
-        parents = Parents(None, outer if running.has_sibling_loader else None, None)
+        scheduler = Fields(recompute_kv_load_failures=True)
+        follow_on_load_failure(scheduler, running, lambda _: True)
         assert running.loads
-        assert support.recomputes_failed_loads(config, running, parents) is False
+        assert not scheduler.recompute_kv_load_failures
 
 
 @pytest.mark.parametrize(("named", "settings"), UNSUPPORTED + CANNOT_RECOMPUTE)

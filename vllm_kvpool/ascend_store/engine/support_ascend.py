@@ -19,7 +19,6 @@ from vllm_kvpool.ascend_store.engine.versions import (
     context_parallelism,
     has_indexer,
     is_ascend_true,
-    on_npu,
 )
 from vllm_kvpool.config import ADDITIONAL_FEATURES, Settings
 from vllm_kvpool.errors import ConfigError
@@ -57,11 +56,6 @@ def check_groups(groups: Sequence[CacheGroup]) -> None:
     is_plain = all(group.pooled and not group.compressed for group in groups)
     if not (is_plain or ascend_has(releases.HAS_CURRENT_CACHE_KINDS)):
         raise _too_old("A model with compressed KV, or with a cache that cannot be prefix-cached,")
-
-
-def forbids_recompute_policy(vllm_config: Any) -> bool:
-    """Whether vllm-ascend stops an operator who sets kv_load_failure_policy to recompute."""
-    return on_npu(vllm_config) and bool(vllm_config.model_config.is_hybrid)
 
 
 def _refusal(reason: str) -> ConfigError:
