@@ -146,7 +146,8 @@ class Rank:
             for group, ids in blocks.items()
         ]
         end = tokens or max(len(ids) * self.block_sizes[group] for group, ids in blocks.items())
-        return SaveJob(next(_ids), groups, end, time.time_ns())
+        migrates = bool(self.engine.older_fingerprints)  # so a lookup may have found older keys
+        return SaveJob(next(_ids), groups, end, time.time_ns(), has_other_keys=migrates)
 
     def start(self, *, saves=(), loads=(), **fields):
         loads = [LoadJob(**asdict(job), request_id=str(job.id)) for job in loads]

@@ -90,10 +90,9 @@ def test_no_byte_of_a_damaged_object_reaches_kv_and_it_is_saved_again(rank, obje
 @pytest.mark.parametrize("name", ["0.35 gqa", "0.23 sparse, int8 indexer"])
 def test_random_damage_to_a_block_or_a_tail_never_leaves_the_device_buffers(rank, objects, name):
     source, target, rng = rank(LAYOUTS[name]), rank(LAYOUTS[name]), random.Random(22)
-    blocks, tokens, keys = [3, 4, 5], 3 * PAGE - 5, []
+    blocks, tokens = [3, 4, 5], 3 * PAGE - 5
     source.save([0, 1, 2], tokens)
-    target.store.on_get = lambda asked, read: keys.extend(asked) or read()
-    assert target.load(blocks, tokens).failure is None
+    keys = list(keys_read_by(target, blocks, tokens))
     stored = {key: objects.read(key) for key in keys}
 
     for _ in range(40):

@@ -11,6 +11,7 @@ import threading
 import time
 from contextlib import ExitStack
 from functools import partial
+from hashlib import sha512
 from types import SimpleNamespace
 
 import mooncake.store
@@ -18,6 +19,7 @@ import pytest
 import safetensors.torch
 import torch
 import vllm.logger
+from msgspec.structs import asdict
 
 from testkit.npu.npu_layouts import LAYOUTS, PAGE
 from testkit.npu.npu_rank import Rank, wait_until
@@ -30,21 +32,32 @@ from tests.backends.mooncake.test_mooncake_ascend import (
 )
 from tests.backends.mooncake.test_mooncake_ascend import host as host
 from tests.backends.mooncake.test_mooncake_ascend import pool as pool
-from tests.npu.test_npu_transfers import BATCH, BY_RELEASE, MLA, ONE_BLOCK_A_CHUNK, SINGLE, real_size, round_trip
+from tests.npu.test_npu_transfers import (
+    BATCH,
+    BY_RELEASE,
+    MLA,
+    ONE_BLOCK_A_CHUNK,
+    SINGLE,
+    expected_memory,
+    real_size,
+    round_trip,
+)
 from tests.npu.test_npu_transfers import npu as npu
 from tests.npu.test_self_test import assert_pool_is_off
 from tests.npu.test_self_test import log as log
 from vllm_kvpool.ascend_store.engine import versions
 from vllm_kvpool.ascend_store.messages import GroupQuery, Query
-from vllm_kvpool.backends import mooncake as mooncake_backend
+from vllm_kvpool.backends.mooncake import backend as mooncake_backend
 from vllm_kvpool.backends.mooncake import backlog
 from vllm_kvpool.cli.doctor.compare import _STORE
 from vllm_kvpool.format import header
+from vllm_kvpool.format.keys import as_older
 from vllm_kvpool.memory import buffers
 from vllm_kvpool.memory.npu import BOUNCE_BYTES
 from vllm_kvpool.transfer.breaker import StoreState
 from vllm_kvpool.transfer.guarded.probe import PROBE_KEY
 from vllm_kvpool.transfer.identity.objects import IDENTITY_KEY
+from vllm_kvpool.transfer.jobs import LoadJob
 from vllm_kvpool.transfer.movers import zero_copy
 from vllm_kvpool.transfer.runner import LOAD_THREADS
 
@@ -84,9 +97,15 @@ class Objects:
         self._real.batch_get_into([key], [ctypes.addressof(value)], [len(value)])
         return value.raw
 
-    def replace(self, key, data):
-        value = ctypes.create_string_buffer(data, len(data))
+    def remove(self, key):
         assert self._real.batch_remove([key], True) == [0]
+
+    def replace(self, key, data):
+        self.remove(key)
+        self.put(key, data)
+
+    def put(self, key, data):
+        value = ctypes.create_string_buffer(data, len(data))
         assert self._real.batch_put_from([key], [ctypes.addressof(value)], [len(data)]) == [0]
 
     def has(self, key):
@@ -129,10 +148,10 @@ def direct(rank):
     return partial(rank, options={"zero_copy": True})
 
 
-def keys_read_by(target, blocks):
+def keys_read_by(target, blocks, tokens=None):
     read_keys = []
     target.store.on_get = lambda keys, read: read_keys.extend(keys) or read()
-    assert target.load(blocks).failure is None
+    assert target.load(blocks, tokens).failure is None
     return read_keys
 
 
@@ -400,9 +419,11 @@ def test_no_python_runs_for_each_layer_of_a_block(request, path):
 
         def save_and_load(prompt):
             job, deadline = worker.job([0, 1], 200, prompt), time.monotonic() + 60
-            assert transfers._save(job, f"{num_layers}{path}", deadline).failure is None
-            chunks = transfers._plan_load(job, f"{num_layers}{path}", (), deadline)
-            assert transfers._load(job, chunks, deadline).failure is None
+            assert transfers._save(job, f"{num_layers}{path}", (), deadline).failure is None
+            load = LoadJob(**asdict(job), request_id="")
+            assert (
+                transfers._load_in_turn(load, f"{num_layers}{path}", (), deadline).failure is None
+            )
 
         save_and_load("the first use of a layout lists its runs")
         return count_python_lines(partial(save_and_load, "a"))
@@ -421,32 +442,61 @@ def test_the_backend_runs_no_python_for_each_run_of_a_value(direct):
     assert cost(50) == cost(2)
 
 
-# Older keys.
+# Objects with no checksum.
+
+MIGRATES = {"migrate_from": "0.1.0"}
+
+
+def as_released(migrating, objects, key, object_format):
+    """Replaces a present object with what release 0.1.0 wrote, and returns that one's key."""
+    engine = migrating.engine
+    (older,) = (each for each in engine.older_fingerprints if each.object_format == object_format)
+    older_key = as_older(key).replace(engine.fingerprint, older.fingerprint)
+    seal = sha512(older_key.encode()).digest() if object_format == "sealed" else b""
+    objects.put(older_key, seal + objects.read(key)[header.HEADER_BYTES :] + seal)
+    objects.remove(key)
+    return older_key
+
+
+def test_no_default_engine_loads_an_object_of_zero_copy(rank, direct):
+    source, target = direct(), rank()
+    round_trip(source, direct(), {0: [1, 2]}, {0: [4, 3]}, 2 * PAGE - 5, zeroes_the_rest=False)
+    assert num_found(target, 1) == 0
+    assert target.load([1]).failure == "store"
 
 
 @pytest.mark.parametrize("name", ["0.23 gqa", "0.23 sparse, int8 indexer", "0.35 gqa, HND"])
-def test_zero_copy_objects_load_through_the_buffers_and_directly(rank, direct, name):
-    source = direct(LAYOUTS[name])
-    for target in (rank(LAYOUTS[name]), direct(LAYOUTS[name])):
-        round_trip(source, target, {0: [1, 2]}, {0: [4, 3]}, 2 * PAGE - 5, zeroes_the_rest=False)
-
-
-def test_one_prefix_can_mix_older_and_present_objects_and_only_present_ones_are_written(
-    rank, direct, objects, pool
+def test_only_a_migration_loads_the_releases_formats_and_one_prefix_can_mix_them(
+    rank, objects, name
 ):
-    released, upgraded, target = direct(), rank(), rank()
-    released.save([0, 1, 2])
-    assert num_found(target, 5) == 3
-    upgraded.save([0, 1, 2, 3])
-    assert num_found(released, 5) == 3
-    present = keys_read_by(target, [0, 1, 2, 3])
-    assert all(target.engine.fingerprint in key for key in present)
-    pool[1].batch_remove([present[0], present[2]], True)
+    source, target = rank(LAYOUTS[name]), rank(LAYOUTS[name], options=MIGRATES)
+    saved, loaded, tokens = {0: [0, 1, 2, 3]}, {0: [5, 4, 3, 2]}, 4 * PAGE - 5
+    source.save(saved, tokens)
+    keys = keys_read_by(source, saved, tokens)
+    for index, object_format in [(0, "sealed"), (2, "zero_copy"), (3, "sealed")]:
+        as_released(target, objects, keys[index], object_format)
+    assert (num_found(source, 5), num_found(target, 5)) == (0, 4)
 
-    assert num_found(target, 5) == 4
-    assert target.load([0, 1, 2, 3]).failure is None
-    for block, source in enumerate([released, upgraded, released, upgraded]):
-        assert torch.equal(target.block(block), source.block(block))
+    expected = expected_memory(source, target, saved, loaded, tokens, zeroes_the_rest=False)
+    assert target.load(loaded, tokens).failure is None
+    assert torch.equal(target.memory(), expected)
+
+    assert target.save(loaded, tokens).failure is None
+    assert all(header.is_whole(memoryview(objects.read(key)), key) for key in keys)
+
+
+@pytest.mark.parametrize("end", [0, -1])
+def test_a_released_object_with_a_broken_seal_is_a_miss(rank, objects, end):
+    source, target = rank(), rank(options=MIGRATES)
+    source.save([1])
+    key = as_released(target, objects, *keys_read_by(source, [1]), "sealed")
+    value = bytearray(objects.read(key))
+    value[end] ^= 1
+    objects.replace(key, bytes(value))
+    before = target.memory()
+    assert target.load([2]).failure == "store"
+    assert torch.equal(target.memory(), before)
+    assert not objects.has(key)
 
 
 # Zero copy.

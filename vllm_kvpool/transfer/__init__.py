@@ -1,6 +1,7 @@
 """Moves objects between KV memory and a store. `build_transfers` puts the parts together.
 
 runner.py             runs each job (jobs.py) on a thread, in chunks (chunks.py)
+naming/               the keys of a request's objects, and those of release 0.1.0
 movers/               the ways to move a chunk
 guarded/, breaker.py  deadlines and the circuit breaker around the backend
 recency.py            keeps a prefix in order of eviction, where a store does not

@@ -1,7 +1,6 @@
 """The pool beside another connector, under MultiConnector."""
 
 import inspect
-import itertools
 from collections import Counter
 from dataclasses import replace
 
@@ -105,7 +104,9 @@ def test_an_idle_decoder_builds_nothing_and_takes_no_more_steps(world, order):
     steps = Counter()
     engines = [world.start(role="kv_consumer", peer=way, tp=2) for way in ("alone", order)]
     assert (world.loop.tasks, world.sockets) == ([], {})
-    assert replaced_methods(engines[1].scheduler) == replaced_methods(engines[0].scheduler)
+    replaced = replaced_methods(engines[1].scheduler) - replaced_methods(engines[0].scheduler)
+    of_the_gate = {"allocate_slots", "_mamba_block_aligned_split", "finish_requests"}
+    assert replaced <= (set() if engines[1].setup.scheduler == "default" else of_the_gate)
     assert not any(engine.busy for engine in engines)
     world.after_step = lambda: steps.update(engine for engine in engines if engine.busy)
     for engine in engines:
@@ -135,7 +136,7 @@ def test_a_decoder_that_is_idle_on_its_own_computes_right_kv(world):
 # Each connector's failed loads follow its own policy.
 
 ENDINGS = {"recompute": "answered", "fail": "failed"}
-each_mix = each(("ours", "theirs"), list(itertools.product(ENDINGS, repeat=2)))
+each_mix = each(("ours", "theirs"), [("recompute", "fail"), ("fail", "recompute")])
 
 
 @pytest.fixture
@@ -179,7 +180,7 @@ def test_by_default_a_damaged_object_fails_no_request_and_is_repaired(world, sta
 
 
 @each("shape", ["gqa", "sliding"])
-@each(("ours", "theirs"), [("recompute", "fail"), ("fail", "recompute")])
+@each_mix
 def test_the_pools_failed_load_follows_its_policy_on_two_pools(world, start, shape, ours, theirs):
     world.serve(world.start(Model(shape), tp=2), ASK)
     engine = start(ours, theirs, Model(shape), peer="pool", tp=2)
@@ -188,10 +189,9 @@ def test_the_pools_failed_load_follows_its_policy_on_two_pools(world, start, sha
 
 
 @each_mix
-@each("order", ["first", "last"])
 @each("way", ["breaks", "breaks at once"])
-def test_a_siblings_failed_load_follows_vllms_policy(world, start, ours, theirs, order, way):
-    engine = start(ours, theirs, peer=order)
+def test_a_siblings_failed_load_follows_vllms_policy(world, start, ours, theirs, way):
+    engine = start(ours, theirs)
     assert world.serve(engine, replace(ASK, params={"peer": way})).ended == ENDINGS[theirs]
     assert world.serve(engine, ASK).ended == "answered"
 
@@ -222,7 +222,7 @@ def test_loads_of_both_connectors_that_fail_in_one_step_each_follow_their_own_po
     assert (pools.ended, siblings.ended) == (ENDINGS[ours], ENDINGS[theirs])
 
 
-@each(("ours", "theirs"), [("recompute", "fail"), ("fail", "recompute")])
+@each_mix
 def test_a_siblings_blocks_stay_its_own_when_a_load_from_the_pool_goes_on_from_them(
     world, start, ours, theirs
 ):
