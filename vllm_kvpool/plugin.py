@@ -18,6 +18,7 @@ _SHARED_NAMES = ("AscendStoreConnector", "MooncakeConnectorStoreV1")  # vllm-asc
 UCM_NAMES = ("UCMConnector", "UnifiedCacheConnectorV1")  # vllm-ascend has the first too
 UCM_MODULES = ("ucm.integration.vllm.ucm_connector", "ucm.integration.vllm.uc_connector")
 _WORKER_MODULE = "vllm.v1.worker.worker_base"
+_FRONTEND_MODULE = "vllm.v1.engine.input_processor"
 _USE_HOST = "KVPOOL_USE_HOST_CONNECTOR"
 
 
@@ -64,6 +65,8 @@ def register() -> None:
         _stand_in_for_ucm_modules(factory)
     if _WORKER_MODULE in sys.modules:  # as it is in a process that was started to be a worker
         _hook_workers()
+    if _FRONTEND_MODULE in sys.modules:  # an API server may never import the connector by itself
+        importlib.import_module("vllm_kvpool.ascend_store.frontend.install").install()
 
 
 def _stand_in_for_ucm_modules(factory: Any) -> None:

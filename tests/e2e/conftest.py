@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("testkit.rig", "tests.e2e.support.pages")
+pytest.register_assert_rewrite("testkit.rig", "tests.e2e.support.pages", "tests.e2e.support.routes")
 
 from testkit import models  # noqa: E402
 from testkit.rig import Rig  # noqa: E402

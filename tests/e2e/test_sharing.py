@@ -246,7 +246,7 @@ def test_an_idle_decoder_opens_no_store_and_refuses_no_cache(rig):
 def test_an_embedding_hits_unless_it_needs_every_position(rig, pooling, loaded):
     config = f"--pooler-config={json.dumps({'pooling_type': pooling})}"
     plain = rig.plain(models.model("gqa"), "--runner=pooling", "--convert=embed", config)
-    engine, body = rig.engine(plain, rig.pool()), {"input": prompt(300)}
+    engine, body = rig.engine(plain, rig.pool(), namespace="ours"), {"input": prompt(300)}
 
     def embed(server):
         return server.post("/v1/embeddings", body)["data"][0]["embedding"]

@@ -15,6 +15,7 @@ from vllm_kvpool.ascend_store.engine.in_process import InProcessStepping
 from vllm_kvpool.ascend_store.engine.kv_cache import KVCache
 from vllm_kvpool.ascend_store.engine.patches.failed_loads import follow_on_load_failure
 from vllm_kvpool.ascend_store.engine.versions import Request
+from vllm_kvpool.ascend_store.frontend.install import has_frontend, install
 from vllm_kvpool.ascend_store.idle import GatingScheduler, IdleScheduler, IdleWorker
 from vllm_kvpool.ascend_store.messages import Plan, Report
 from vllm_kvpool.ascend_store.prometheus import PoolPromMetrics, PoolStats
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from vllm_kvpool.ascend_store.sparse.requests import SparseRequests
 
 logger = logging.getLogger("vllm.kvpool")
+
+install()  # vLLM imports this module when it checks its config, with or without the plugin
 
 
 @functools.cache
@@ -121,7 +124,7 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         if settings.is_idle and self._has_gate:
             self._start_gate_alone(self._parents.scheduler)
         elif settings.is_idle:
-            self._scheduler = IdleScheduler(gpu_block_pool, settings.ttl_s)
+            self._scheduler = IdleScheduler(gpu_block_pool, settings)
         else:
             self._start_scheduler(self._parents.scheduler)
         patches.mend_scheduler(
@@ -145,7 +148,7 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def _start_gate_alone(self, vllm_scheduler: Any) -> None:
         cache = self._view_cache(vllm_scheduler)
         self._scheduler = GatingScheduler(
-            self._vllm_config, cache, self._settings.ttl_s, lambda: vllm_scheduler.running
+            self._vllm_config, cache, self._settings, lambda: vllm_scheduler.running
         )
         patches.gate_first_allocations(vllm_scheduler, self._scheduler.admission)
 
@@ -157,6 +160,7 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             self._settings,
             running=lambda: vllm_scheduler.running,
             is_sparse=self._sparse_requests.is_sparse if self._sparse_requests else lambda _: False,
+            has_frontend=has_frontend(self._parents),
         )
         self._closing.callback(scheduler.close)
         follow_on_load_failure(vllm_scheduler, self._settings, scheduler.awaits_first_run)

@@ -4,7 +4,6 @@ Most published launches list the pool on their decoders in this way, beside a po
 connector. Each method stands for the one of that name on `PoolScheduler` or `Worker`.
 """
 
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,20 +11,20 @@ from vllm_kvpool.ascend_store.engine.kv_cache import KVCache
 from vllm_kvpool.ascend_store.engine.versions import Request
 from vllm_kvpool.ascend_store.messages import Plan
 from vllm_kvpool.ascend_store.scheduler.admission import AdmissionWindow
-from vllm_kvpool.ascend_store.scheduler.request.fields import read_fields
+from vllm_kvpool.ascend_store.scheduler.request.fields import Intake
 from vllm_kvpool.ascend_store.scheduler.request.own_cache import OwnCache
 from vllm_kvpool.ascend_store.worker.worker import EndedLoads
+from vllm_kvpool.config import Settings
 from vllm_kvpool.metrics import Recorder, Samples
 
 
 class IdleScheduler:
-    def __init__(self, block_pool: Any, ttl_s: float | None) -> None:
+    def __init__(self, block_pool: Any, settings: Settings) -> None:
         self._own_cache = OwnCache(block_pool, marks=None)
-        self._ttl_s = ttl_s
+        self._intake = Intake(settings, Recorder(), has_frontend=False)  # it saves nothing anyway
 
     def on_new_request(self, request: Request) -> None:
-        retention = read_fields(request, Recorder()).retention(request, time.time_ns(), self._ttl_s)
-        self._own_cache.on_new_request(request, retention)
+        self._own_cache.on_new_request(request, self._intake.read(request).retention)
 
     def on_blocks_allocated(self, request: Request, num_tokens_to_load: int) -> None: ...
     def on_workers_output(self, connector_output: Any) -> None: ...
@@ -62,10 +61,10 @@ class GatingScheduler(IdleScheduler):
         self,
         vllm_config: Any,
         cache: KVCache,
-        ttl_s: float | None,
+        settings: Settings,
         running: Callable[[], Sequence[Request]],
     ) -> None:
-        super().__init__(cache.block_pool, ttl_s)
+        super().__init__(cache.block_pool, settings)
         self.admission = AdmissionWindow(vllm_config, cache, running, horizon_tokens=0)
 
     def get_num_tokens_to_load(self, request: Request, num_local_tokens: int) -> int | None:

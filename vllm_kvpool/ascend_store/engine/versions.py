@@ -25,6 +25,8 @@ class Request(Protocol):
     num_computed_tokens: int  # while a step is planned, this does not yet count that step
     num_preemptions: int
     max_tokens: int
+    arrival_time: float  # on the wall clock of its API server
+    trace_headers: Mapping[str, str] | None  # they bring the frontend's note
     kv_transfer_params: object  # whatever the client sent
     sampling_params: Any  # its `extra_args` are the client's `vllm_xargs`
 
@@ -258,13 +260,6 @@ def max_admitted_requests(vllm_config: Any) -> int:
     scheduler = vllm_config.scheduler_config
     num_slots = getattr(scheduler, "max_num_active_seqs", None) or scheduler.max_num_seqs
     return int(num_slots + (getattr(scheduler, "max_num_inflight_kv_loads", None) or 0))
-
-
-def hashes_media(vllm_config: Any) -> bool:
-    """With both its prefix cache and its media cache off, vLLM numbers media instead."""
-    media = vllm_config.model_config.multimodal_config
-    media_cache_is_off = media and media.mm_processor_cache_gb == 0
-    return bool(vllm_config.cache_config.enable_prefix_caching or not media_cache_is_off)
 
 
 def may_load(request: Request, vllm_config: Any) -> bool:

@@ -1,7 +1,7 @@
 """What a request's KV depends on besides the engine: its tokens, salt, media and adapter."""
 
-import re
 import time
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
@@ -9,6 +9,7 @@ from hashlib import sha256
 import torch
 
 from vllm_kvpool.ascend_store.engine.versions import Request
+from vllm_kvpool.ascend_store.frontend.media import CONTENT_HASH
 from vllm_kvpool.ascend_store.messages import adapter_reference
 from vllm_kvpool.eviction.odds import Bonus
 from vllm_kvpool.eviction.visits import name_units
@@ -16,8 +17,6 @@ from vllm_kvpool.format.keys import BlockHash, HashChain, digest, text_bytes
 from vllm_kvpool.transfer.jobs import Retention
 
 UNLIMITED = 1 << 62  # more tokens than any request has
-# A media identifier that is a hash of the content, after an adapter's name if there is one.
-_CONTENT_HASH = re.compile(r"(.*:)?[0-9a-f]{64,}", re.DOTALL)
 
 
 @dataclass(slots=True)
@@ -29,7 +28,7 @@ class Identity:
     prompt_end: int  # the tokens whose KV depends on the prompt alone, draft KV included
     adapter: bytes | None  # an `adapter_reference`; the worker knows the adapter's content
     adapter_name: bytes | None  # unlike the id and the path, this is the same on other engines
-    used_ns: int  # when the request arrived, for the store's order of eviction
+    used_ns: int  # when the scheduler first saw it, for the store's order of eviction
     bonus: Bonus = ()  # for the same; it is set when the request first gets blocks
     retention: Retention = Retention()  # noqa: RUF009  # set once the request's fields are read
 
@@ -59,13 +58,13 @@ def identify(
     hash_block_size: int,
     lookahead_tokens: int,
     *,
-    hashes_media: bool,
+    named_media: Container[int] = (),
     preprocessing: str = "",
 ) -> Identity:
     """Hashes nothing yet: the chain computes each link when it is first needed.
 
-    `hashes_media` is false on an engine that numbers its images instead of hashing them.
-    `preprocessing` is the digest of how it turns them into the model's input.
+    `named_media` has the indexes of the media whose identifiers may not be hashes of their content.
+    `preprocessing` is the digest of how the engine turns media into the model's input.
     """
     salt = text_bytes(request.cache_salt) if request.cache_salt else None
     lora = request.lora_request
@@ -78,7 +77,7 @@ def identify(
             lookahead_tokens,
             None if only_tokens else partial(_other_inputs_digest, request, preprocessing),
         ),
-        num_known_tokens=_num_known_tokens(request, lookahead_tokens, hashes_media),
+        num_known_tokens=_num_known_tokens(request, lookahead_tokens, named_media),
         prompt_end=max(0, request.num_prompt_tokens - lookahead_tokens),
         adapter=adapter_reference(lora) if lora else None,
         adapter_name=text_bytes(lora.lora_name) if lora else None,
@@ -86,7 +85,7 @@ def identify(
     )
 
 
-def _num_known_tokens(request: Request, lookahead_tokens: int, hashes_media: bool) -> int:
+def _num_known_tokens(request: Request, lookahead_tokens: int, named_media: Container[int]) -> int:
     # A streaming session rewrites its tokens, and a pooler's extra arguments can change its input.
     if request.resumable or getattr(request.pooling_params, "extra_kwargs", None):
         return 0
@@ -98,8 +97,8 @@ def _num_known_tokens(request: Request, lookahead_tokens: int, hashes_media: boo
         return 0
     unhashed_offsets = [
         feature.mm_position.offset - lookahead_tokens
-        for feature in request.mm_features
-        if not (hashes_media and _CONTENT_HASH.fullmatch(feature.identifier or ""))
+        for index, feature in enumerate(request.mm_features)
+        if index in named_media or not CONTENT_HASH.fullmatch(feature.identifier or "")
     ]
     return max(0, min(unhashed_offsets, default=UNLIMITED))
 

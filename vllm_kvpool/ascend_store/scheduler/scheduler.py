@@ -18,7 +18,7 @@ from vllm_kvpool.ascend_store.scheduler.identity import UNLIMITED, identify
 from vllm_kvpool.ascend_store.scheduler.inflight import InflightJobs
 from vllm_kvpool.ascend_store.scheduler.loads import Loads
 from vllm_kvpool.ascend_store.scheduler.lookup import STALE_AFTER_S, Lookup, Lookups
-from vllm_kvpool.ascend_store.scheduler.request.fields import read_fields
+from vllm_kvpool.ascend_store.scheduler.request.fields import Intake
 from vllm_kvpool.ascend_store.scheduler.request.own_cache import OwnCache
 from vllm_kvpool.ascend_store.scheduler.request.tracked import Phase, TrackedRequest
 from vllm_kvpool.ascend_store.scheduler.saves import Saves, SiblingLoads
@@ -49,6 +49,7 @@ class PoolScheduler:
         settings: Settings,
         running: Callable[[], Sequence[Request]],
         is_sparse: Callable[[Request], bool] = lambda _: False,
+        has_frontend: bool = False,
     ) -> None:
         """`running` gives the requests that have one of the engine's slots.
 
@@ -64,6 +65,7 @@ class PoolScheduler:
         self._lookahead_tokens = versions.lookahead_tokens(vllm_config)
         self._preprocessing = preprocessing_digest(vllm_config)
         self._recorder = Recorder()
+        self._intake = Intake(settings, self._recorder, has_frontend=has_frontend)
         self._workers = Workers(num_ranks, settings.connect_timeout_s, self.weights)
         events = vllm_config.kv_events_config
         self._speeds = Speeds()
@@ -279,16 +281,15 @@ class PoolScheduler:
         if tracked := self._tracked.get(request.request_id):
             return tracked
         params = handoff.read_params(request)
+        fields, retention, named_media = self._intake.read(request)
         identity = identify(
             request,
             self.weights.epoch,
             self._cache.hash_block_size,
             self._lookahead_tokens,
-            hashes_media=versions.hashes_media(self._vllm_config),
+            named_media=named_media,
             preprocessing=self._preprocessing,
         )
-        fields = read_fields(request, self._recorder)
-        retention = fields.retention(request, identity.used_ns, self._settings.ttl_s)
         identity.retention = retention._replace(min_life_s=self._min_life_s(params))
         self._own_cache.on_new_request(request, identity.retention)
         cursor = None

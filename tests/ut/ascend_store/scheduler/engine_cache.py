@@ -31,7 +31,7 @@ def request(num_tokens, params=None, first_token=0):
 
 
 def identity(request):
-    return identify(request, "", BLOCK, 0, hashes_media=True)
+    return identify(request, "", BLOCK, 0)
 
 
 class EngineCache:

@@ -1,7 +1,6 @@
 """Which of vLLM's real requests share which blocks."""
 
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,8 +12,6 @@ from vllm.v1.request import Request
 from vllm_kvpool.ascend_store.engine import versions
 from vllm_kvpool.ascend_store.scheduler.handoff import Hint, read_params
 from vllm_kvpool.ascend_store.scheduler.identity import identify
-from vllm_kvpool.ascend_store.scheduler.request.fields import read_fields
-from vllm_kvpool.metrics import Recorder
 
 STEP, TOKENS = 4, list(range(16))
 HASH = "a" * 64
@@ -29,8 +26,8 @@ def image(identifier, offset=9):
     return [MultiModalFeatureSpec(None, "image", identifier, place)]
 
 
-def hashes(request, epoch="", lookahead=0, hashes_media=True, **options):
-    identity = identify(request, epoch, STEP, lookahead, hashes_media=hashes_media, **options)
+def hashes(request, epoch="", lookahead=0, **options):
+    identity = identify(request, epoch, STEP, lookahead, **options)
     end = min(identity.num_known_tokens, 16 - lookahead) // STEP * STEP
     return identity.chain.blocks(STEP, 0, end)
 
@@ -66,9 +63,7 @@ def test_a_hand_off_knows_an_adapter_by_name_since_ids_and_paths_differ_between_
         LoRARequest("a", 2, "/there"),
         LoRARequest("b", 1, "/here"),
     )
-    same, moved, other = (
-        identify(request(lora_request=lora), "", STEP, 0, hashes_media=True) for lora in loras
-    )
+    same, moved, other = (identify(request(lora_request=lora), "", STEP, 0) for lora in loras)
     assert same.prefix_digest(16) == moved.prefix_digest(16) != other.prefix_digest(16)
     assert same.adapter != moved.adapter
 
@@ -80,17 +75,7 @@ def test_draft_kv_depends_on_an_image_that_starts_right_after_its_block():
 
 def test_an_image_that_is_named_and_not_hashed_bypasses_the_pool():
     assert len(hashes(request(mm_features=image("my-cat")))) == 2
-    assert len(hashes(request(mm_features=image(HASH)), hashes_media=False)) == 2
-
-
-def test_an_engine_hashes_its_images_unless_both_of_its_caches_are_off():
-    def hashes_media(prefix_caching, media_cache_gb):
-        config = Mock()
-        config.cache_config.enable_prefix_caching = prefix_caching
-        config.model_config.multimodal_config.mm_processor_cache_gb = media_cache_gb
-        return versions.hashes_media(config)
-
-    assert hashes_media(True, 0) and hashes_media(False, 4) and not hashes_media(False, 0)
+    assert len(hashes(request(mm_features=image(HASH)), named_media={0})) == 2
 
 
 def test_prompt_embeddings_share_up_to_their_first_difference_and_never_with_tokens():
@@ -134,14 +119,3 @@ def params(value):
 def test_a_malformed_hint_is_no_hint(hint):
     assert params({"kvpool": hint}).hint is params(hint).hint is None
     assert params({"kvpool": {"fingerprint": "f", "tokens": 9, "key": hint}}).hint == Hint("f", 9)
-
-
-@pytest.mark.parametrize("value", [False, "false", "False", 0, "no", []])
-def test_any_doubtful_privacy_field_keeps_a_request_out_of_the_pool(value):
-    def may_store(given):
-        sampling = SamplingParams(extra_args={"kv_transfer_params": given})
-        return read_fields(Request("r", TOKENS, sampling, None), Recorder()).may_store
-
-    assert not may_store({"kvpool_store": value})
-    assert may_store({"kvpool_store": True})
-    assert may_store({})

@@ -1,24 +1,38 @@
-"""Reads what a client asks of the pool for one request. docs/retention.md describes each field.
+"""What a client asks of the pool for one request, and how much of that the engine grants."""
 
-No value fails a request. One that makes no sense is counted, and gets the private reading.
-"""
-
-import math
-from collections.abc import Callable
+import time
 from typing import Any, NamedTuple
 
 from vllm_kvpool.ascend_store.engine.versions import Request
+from vllm_kvpool.ascend_store.frontend.fields import (
+    ARRIVED,
+    BAD,
+    EXPLAIN,
+    PARAMS,
+    PIN,
+    STORE,
+    TTL,
+    UNKNOWN,
+    Values,
+    read_values,
+)
+from vllm_kvpool.ascend_store.frontend.media import ClaimedHashes
+from vllm_kvpool.ascend_store.frontend.note import Note, read_note
+from vllm_kvpool.config import Settings
 from vllm_kvpool.format.keys import salt_tag
-from vllm_kvpool.metrics import Metric, Recorder, RequestField
+from vllm_kvpool.logs import ThrottledWarnings
+from vllm_kvpool.metrics import Metric, Recorder
 from vllm_kvpool.transfer.jobs import Retention
 
-STORE: RequestField = "kvpool_store"
-TTL: RequestField = "kvpool_ttl_s"
-PIN: RequestField = "kvpool_pin_s"
-EXPLAIN: RequestField = "kvpool_explain"
-_NAMES = frozenset((STORE, TTL, PIN, EXPLAIN))
-ARRIVED = "kvpool_arrived_ms"  # a prefiller's to set. A forged one can only make limits stricter
-MAX_SECONDS = 10 * 365 * 86400  # a longer time counts as this
+_UNCHECKED = (
+    "kvpool: a request is not saved, since the pool could not read its body, which may have asked "
+    "for privacy. Serve with vLLM's Python API server, and keep kvpool in VLLM_PLUGINS if you set "
+    'that. Or have clients send "vllm_xargs": {"kvpool_store": true}.'
+)
+_UNSALTED_POOLING = (
+    "kvpool: a pooling request with no cache_salt is not saved, since a router may have dropped "
+    "its salt. If all clients of this engine may share KV, set the option namespace."
+)
 
 
 class Fields(NamedTuple):
@@ -33,74 +47,100 @@ class Fields(NamedTuple):
         values[STORE] = None if self.may_store else False
         return {name: value for name, value in values.items() if value is not None}
 
-    def retention(self, request: Request, arrived_ns: int, max_ttl_s: float | None) -> Retention:
-        """Times count from the request's arrival at its first engine. `max_ttl_s` is also the
-        default."""
-        prefilled_ms = _earlier_arrival_ms(request, arrived_ns // 1_000_000)
-        start_ms = prefilled_ms or arrived_ns // 1_000_000
-        tag = salt_tag(request.cache_salt) if request.cache_salt else ""
-        ttl_s = _least(self.ttl_s, max_ttl_s)
-        pin_s = _least(self.pin_s, ttl_s) if self.pin_s and self.may_store else None
-        return Retention(
-            tag, _after_ms(start_ms, ttl_s), _after_ms(start_ms, pin_s), arrived_ms=start_ms
+
+class Terms(NamedTuple):
+    """On which the pool serves one request."""
+
+    fields: Fields
+    retention: Retention
+    named_media: frozenset[int]  # the indexes of the items whose identifier may not be their hash
+
+
+class Intake:
+    """Reads each new request, with the note that the check in the frontend gave it."""
+
+    def __init__(self, settings: Settings, recorder: Recorder, *, has_frontend: bool) -> None:
+        """With no frontend, the caller builds vLLM's `Request` itself, so nothing is lost."""
+        self._settings = settings
+        self._recorder = recorder
+        self._has_frontend = has_frontend
+        self._claimed = ClaimedHashes()  # through any of the engine's API servers
+        self._warnings = ThrottledWarnings()
+
+    def read(self, request: Request) -> Terms:
+        note = read_note(request) or self._in_place_of_note(request)
+        fields = self._fields(request, note)
+        retention = self._retention(request, fields, _arrival_ms(request, note))
+        return Terms(fields, retention, self._named_media(request, note))
+
+    def _in_place_of_note(self, request: Request) -> Note:
+        if not self._has_frontend:
+            return Note(request.arrival_time, shows_hits=True)
+        all_media = tuple(range(len(request.mm_features)))
+        return Note(request.arrival_time, named_media=all_media, is_complete=False)
+
+    def _fields(self, request: Request, note: Note) -> Fields:
+        """A bad value is counted, and gets the private reading."""
+        xargs = getattr(request.sampling_params, "extra_args", None)
+        places = (("vllm_xargs", xargs), (PARAMS, request.kv_transfer_params))
+        values = read_values(
+            ((where, given.items()) for where, given in places if isinstance(given, dict)),
+            known=note.values,
+        )
+        if values.get(EXPLAIN) and not (request.cache_salt or note.shows_hits):
+            values[EXPLAIN] = BAD  # it would confirm a guess at another client's prompt
+        for name, value in values.items():
+            if value == BAD:
+                self._recorder.record(Metric.BAD_FIELDS, 1, name)
+                values[name] = False
+        forbids = not all(values.get(name, True) for name in (STORE, TTL, UNKNOWN))
+        return Fields(
+            may_store=not (forbids or self._may_have_lost_fields(request, note, values)),
+            ttl_s=float(values[TTL]) if TTL in values else None,
+            pin_s=float(values.get(PIN, 0)) or None,
+            explains=bool(values.get(EXPLAIN)),
         )
 
+    def _may_have_lost_fields(self, request: Request, note: Note, values: Values) -> bool:
+        is_shared = not (request.cache_salt or self._settings.namespace)
+        if request.pooling_params is not None and is_shared:
+            warning = _UNSALTED_POOLING
+        elif not (note.is_complete or values.get(STORE)):
+            warning = _UNCHECKED
+        else:
+            return False
+        if self._settings.saves and not request.resumable:  # the pool serves no such session
+            self._warnings.warn(warning, warning)
+            self._recorder.record(Metric.DROPPED_SAVES, 1, "unchecked")
+        return True
 
-_DEFAULTS = Fields()
+    def _retention(self, request: Request, fields: Fields, arrived_ms: int) -> Retention:
+        """The engine's `ttl_s` is both the default and the limit."""
+        tag = salt_tag(request.cache_salt) if request.cache_salt else ""
+        ttl_s = _least(fields.ttl_s, self._settings.ttl_s)
+        pin_s = _least(fields.pin_s, ttl_s) if fields.pin_s and fields.may_store else None
+        return Retention(
+            tag, _after_ms(arrived_ms, ttl_s), _after_ms(arrived_ms, pin_s), arrived_ms=arrived_ms
+        )
+
+    def _named_media(self, request: Request, note: Note) -> frozenset[int]:
+        names = [feature.mm_hash or feature.identifier for feature in request.mm_features]
+        for index in note.named_media:
+            self._claimed.add(names[index])
+        claimed = (index for index, name in enumerate(names) if name in self._claimed)
+        return frozenset((*note.named_media, *claimed))
 
 
-def read_fields(request: Request, recorder: Recorder) -> Fields:
-    """From `vllm_xargs` and `kv_transfer_params`. Where both have a field, the stricter counts."""
-    places = (getattr(request.sampling_params, "extra_args", None), request.kv_transfer_params)
-    given = [place for place in places if isinstance(place, dict) and not _NAMES.isdisjoint(place)]
-    if not given:
-        return _DEFAULTS
-
-    def read(name: RequestField, convert: Callable[[object], Any], private: object) -> list[Any]:
-        values = [convert(place[name]) for place in given if place.get(name) is not None]
-        if None in values:
-            recorder.record(Metric.BAD_FIELDS, 1, name)
-        return [private if value is None else value for value in values]
-
-    ttl_s = min(read(TTL, _seconds, 0.0), default=None)
-    return Fields(
-        may_store=all(read(STORE, _flag, False)) and ttl_s != 0,
-        ttl_s=ttl_s or None,
-        pin_s=min(read(PIN, _seconds, 0.0), default=None) or None,
-        explains=any(read(EXPLAIN, _wish_to_explain, False)),
-    )
-
-
-def _earlier_arrival_ms(request: Request, arrived_ms: int) -> int | None:
+def _arrival_ms(request: Request, note: Note) -> int:
+    """When the request's first server received it. That is its prefiller, if it has had one."""
+    arrived_ms = max(1, int(min(time.time(), request.arrival_time, note.arrived_s) * 1000))
     params = request.kv_transfer_params
     stated = params.get(ARRIVED) if isinstance(params, dict) else None
-    return stated if type(stated) is int and 0 < stated < arrived_ms else None
-
-
-def _flag(value: object) -> bool | None:
-    """`vllm_xargs` turns true and false into 1 and 0."""
-    if value in (True, "true"):
-        return True
-    return False if value in (False, "false", "0") else None
-
-
-def _wish_to_explain(value: object) -> bool | None:
-    """A router passes a prefiller's explanation on to the decoder, in place of the client's 1."""
-    return True if value == "1" or isinstance(value, dict) else _flag(value)
-
-
-def _seconds(value: object) -> float | None:
-    if isinstance(value, bool) or not isinstance(value, int | float | str):
-        return None
-    try:
-        seconds = float(value)
-    except (ValueError, OverflowError):
-        return None
-    return min(seconds, MAX_SECONDS) if 0 <= seconds < math.inf else None
+    return stated if type(stated) is int and 0 < stated < arrived_ms else arrived_ms
 
 
 def _least(first: float | None, second: float | None) -> float | None:
-    return min(first, second) if first and second else first or second
+    return min((value for value in (first, second) if value is not None), default=None)
 
 
 def _after_ms(start_ms: int, seconds: float | None) -> int | None:

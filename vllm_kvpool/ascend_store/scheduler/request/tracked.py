@@ -5,12 +5,13 @@ from enum import Enum, auto
 from typing import Any
 
 from vllm_kvpool.ascend_store.engine.versions import Request
+from vllm_kvpool.ascend_store.frontend.fields import ARRIVED, EXPLAIN
 from vllm_kvpool.ascend_store.scheduler.cursor import SaveCursor
 from vllm_kvpool.ascend_store.scheduler.handoff import TransferParams
 from vllm_kvpool.ascend_store.scheduler.identity import UNLIMITED, Identity
 from vllm_kvpool.ascend_store.scheduler.lookup import Lookup
 from vllm_kvpool.ascend_store.scheduler.request.explanation import Explanation, why_hit_ended
-from vllm_kvpool.ascend_store.scheduler.request.fields import ARRIVED, EXPLAIN, Fields
+from vllm_kvpool.ascend_store.scheduler.request.fields import Fields
 from vllm_kvpool.metrics import Recorder
 
 

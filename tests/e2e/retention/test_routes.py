@@ -1,0 +1,191 @@
+"""What a client asks of the pool holds on every route, and no request can kill the engine."""
+
+import base64
+import hashlib
+import io
+import json
+import os
+import sys
+
+import pytest
+
+from testkit import models
+from testkit.engines import CHECKOUT, launch
+from testkit.rig import SMALL_CACHE, assert_same, eventually, prompt
+from tests.e2e.support import routes
+from tests.e2e.support.routes import EMBEDDING, GENERATING, answer
+from vllm_kvpool.backends import split_expiry
+from vllm_kvpool.cli.engines import servers
+from vllm_kvpool.format.keys import salt_tag
+
+POOLING = ("--runner=pooling", "--convert=embed", '--pooler-config={"pooling_type":"LAST"}')
+
+
+def start(rig, kind, *flags, env=None, **options):
+    """An engine with no plain twin: these tests compare its hits with what it has computed."""
+    pool = rig.pool()
+    kv = servers.connector(**pool.options, **options)
+    engine = rig._start(models.model(kind), flags, kv, env or {})
+    engine.wait()
+    return engine, pool
+
+
+def run(rig, *argv):
+    log = rig.path("script.log")
+    env = os.environ | servers.ENV | {"PYTHONPATH": f"{CHECKOUT}/tests/e2e/support:{CHECKOUT}"}
+    script = launch([sys.executable, "-m", *map(str, argv)], env, log)
+    eventually(lambda: script.poll() is not None, "the script ends")
+    assert script.poll() == 0, log.read_text()
+
+
+class TestAServer:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def served(class_rig):
+        return start(class_rig, "gqa", "--enable-scale-out", "--no-enable-prompt-tokens-details")
+
+    @pytest.mark.parametrize("route", GENERATING)
+    def test_a_route_keeps_its_promises(self, served, route):
+        routes.assert_keeps_promises(*served, route)
+
+    def test_a_near_miss_saves_nothing_and_is_counted(self, served):
+        engine, pool = served
+        before, count = set(pool.keys()), engine.counting("bad_fields", field="unknown")
+        names = ("kvpool_ttl", "kvpool_stor", "KVPOOL_STORE", "kvpool-store")
+        for name in names:
+            engine.complete(prompt(130), 1, vllm_xargs={name: 0})
+        engine.settle()
+        assert (set(pool.keys()), count()) == (before, len(names))
+
+    def test_deep_nesting_gets_a_400_and_the_engine_lives(self, served):
+        engine, _ = served
+        for depth in (100, 500, 900, 1000, 20_000):
+            for name in ("kv_transfer_params", "ec_transfer_params", "structured_outputs"):
+                routes.assert_refuses_nesting(engine, "/v1/completions", name, depth)
+            for route in ("/invocations", "/generative_scoring", "/inference/v1/generate"):
+                routes.assert_refuses_nesting(engine, route, "kv_transfer_params", depth)
+        assert engine.complete(prompt(9), 2, kv_transfer_params={"a": [[{"b": 1}]]}).tokens
+
+    @pytest.mark.parametrize("salt", [None, "mine"])
+    def test_only_a_salted_request_learns_of_its_hit(self, served, salt):
+        body = {"prompt": prompt(130), "cache_salt": salt, "vllm_xargs": {"kvpool_explain": 1}}
+        params = served[0].post("/v1/completions", body | routes.GREEDY)["kv_transfer_params"]
+        assert bool(params) == bool(salt)
+
+
+@pytest.mark.soak
+class TestAnEmbeddingServer:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def served(class_rig):
+        return start(class_rig, "gqa", *POOLING)
+
+    @pytest.mark.parametrize("route", EMBEDDING)
+    def test_a_route_keeps_its_promises(self, served, route):
+        routes.assert_keeps_promises(*served, route)
+
+    def test_a_request_with_no_salt_is_not_saved(self, served):
+        engine, pool = served
+        before = set(pool.keys())
+        answer(engine, "/v1/embeddings", {"input": prompt(300)})
+        assert set(pool.keys()) == before and "set the option namespace" in engine.output()
+
+
+@pytest.mark.soak
+def test_a_classifier_keeps_its_promises(rig, monkeypatch):
+    monkeypatch.setitem(EMBEDDING, "/classify", EMBEDDING["/v1/embeddings"])
+    flags = ("--runner=pooling", "--convert=classify", "--load-format=dummy")
+    routes.assert_keeps_promises(*start(rig, "gqa", *flags), "/classify")
+
+
+@pytest.mark.soak
+def test_each_of_several_api_servers_checks_its_requests(rig):
+    """With these flags, vLLM has no reason of its own to import the connector there."""
+    flags = ("--api-server-count=2", "--disable-hybrid-kv-cache-manager", "--disable-log-stats")
+    engine, pool = start(rig, "gqa", *flags)
+    for _ in range(8):
+        tokens, before = prompt(130), len(pool.keys())
+        computed = engine.complete(tokens, kvpool_ttl_s=3600)
+        eventually(lambda: len(pool.keys()) > before, "it is saved")  # noqa: B023
+    eventually(lambda: engine.complete(tokens, kvpool_store=False).cached_tokens, "it hits")
+    assert_same(engine.complete(tokens, kvpool_store=False), computed)
+    assert all(map(split_expiry, pool.keys()))
+
+
+@pytest.mark.soak
+def test_an_image_that_a_client_names_neither_hits_nor_spoils_the_pool(rig):
+    from PIL import Image
+
+    template = rig.path("template.jinja")
+    template.write_text(
+        "{% for part in messages[0].content %}"
+        "{{ part.text if part.type == 'text' else '<image>' }} {% endfor %}"
+    )
+    flags = (f"--chat-template={template}", "--chat-template-content-format=openai")
+    flags += ("--enable-scale-out", "--trust-request-mm-kwargs")
+    engine, pool = start(rig, "vision", *flags)
+    before, after = models.spell(prompt(200)), models.spell(prompt(200))
+
+    def chat(colour, uuid=None, **fields):
+        Image.new("RGB", (64, 64), colour).save(png := io.BytesIO(), "PNG")
+        url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+        image = {"type": "image_url", "image_url": {"url": url}, "uuid": uuid}
+        content = [{"type": "text", "text": before}, image, {"type": "text", "text": after}]
+        return {"messages": [{"role": "user", "content": content}], **routes.GREEDY, **fields}
+
+    def twice(body, route="/v1/chat/completions"):
+        """The tokens that a repeat loads."""
+        computed, loaded = answer(engine, route, body), engine.counting("loaded_tokens")
+        assert answer(engine, route, body) == pytest.approx(computed, abs=1e-3)
+        return loaded()
+
+    def rendered(colour):
+        return engine.post("/v1/chat/completions/render", chat(colour))
+
+    assert twice(chat("red", logprobs=True)) == 384
+    assert twice(chat("pink", **routes.BEAMS)) >= 384 * 2
+    keys = set(pool.keys())
+    name = hashlib.sha256(b"cat.png").hexdigest()
+    assert twice(chat("green", name)) == 128
+    assert twice(chat("green", name, mm_processor_kwargs={"do_rescale": True})) == 128
+    assert twice(rendered("black"), "/inference/v1/generate") == 128
+
+    (hash_of_blue,) = rendered("blue")["features"]["mm_hashes"]["image"]
+    assert twice(chat("white", hash_of_blue)) == 128
+    assert twice(chat("blue")) == 128  # vLLM now takes it for the white one
+    assert set(pool.keys()) == keys
+
+
+@pytest.mark.soak
+def test_an_offline_caller_gets_the_same_check_and_its_explanations(rig):
+    pool = rig.pool()
+    config = json.dumps(servers.connector(**pool.options, ttl_s=3600))
+    run(rig, "offline_fields", models.model("gqa"), config, models.spell(prompt(252)))
+    refusal, near_miss, *explained = json.loads((rig.folder / "answers.json").read_text())
+    assert "'kv_transfer_params' is nested more than 32 levels" in refusal
+    assert [params["kvpool_explain"]["pool_tokens"] for _, params in explained] == [0, 128]
+    assert [tokens for tokens, _ in explained] == [near_miss[0]] * 2
+    of_beams = [split_expiry(key)[1] for key in pool.keys() if salt_tag("beams") in key]  # noqa: SIM118
+    assert len(of_beams) > 1 and len(set(of_beams)) == 1
+
+
+@pytest.mark.soak
+def test_each_line_of_a_batch_has_its_own_fields(rig):
+    pool, model = rig.pool(), str(models.model("gqa"))
+    fields = [
+        {"kvpool_store": False},
+        {"kvpool_ttl_s": 3600, "cache_salt": "kept", **routes.BEAMS},
+        {"vllm_xargs": {"kvpool_store": False}, **routes.BEAMS},
+        {"kv_transfer_params": json.loads('{"a":' * 100 + "1" + "}" * 100)},
+    ]
+    url = "/v1/chat/completions"
+    bodies = [{"model": model, **GENERATING[url](prompt(300)), **each} for each in fields]
+    lines = [{"custom_id": "", "method": "POST", "url": url, "body": body} for body in bodies]
+    (given := rig.path("in.jsonl")).write_text("\n".join(map(json.dumps, lines)))
+    flags = ["--dtype=float32", "--enforce-eager", SMALL_CACHE, "--gpu-memory-utilization=0.1"]
+    flags += [f"--kv-transfer-config={json.dumps(servers.connector(**pool.options))}"]
+    flags += [f"--model={model}", "-i", given, "-o", (results := rig.path("out.jsonl"))]
+    run(rig, "vllm.entrypoints.cli.main", "run-batch", *flags)
+    replies = map(json.loads, results.read_text().splitlines())
+    assert [reply["response"]["status_code"] for reply in replies] == [200, 200, 200, 400]
+    assert pool.keys() and all(split_expiry(key) and salt_tag("kept") in key for key in pool.keys())  # noqa: SIM118
