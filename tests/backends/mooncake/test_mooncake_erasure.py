@@ -59,7 +59,7 @@ def test_a_removal_zeroes_every_replica_and_no_neighbour(pool):
 
     assert pool.backend.remove(["twice", "never-stored"]) == [OK, OK]
 
-    eventually(lambda: not held(pool.lenders, ["twice"]), 5)
+    eventually(lambda: not held(pool.lenders, ["twice"]), 5)  # 0.3.11 waits for one replica
     assert get(pool.backend, names, SIZE) == [OK, ABSENT, OK]
 
 

@@ -2,12 +2,13 @@
 
 import os
 import socket
+import subprocess
+import sys
 from contextlib import ExitStack
 
 import psutil
 import pytest
 
-from testkit.commands import kvpool
 from testkit.servers import MooncakeLender, MooncakeMaster, free_port
 from testkit.stores.tools import eventually
 from testkit.stores.tools import own_environment as own_environment
@@ -16,6 +17,15 @@ from vllm_kvpool.backends.mooncake.startup import ports
 OTHER = "127.0.0.2"
 # A socket filter would need that capability, which containers lack.
 UNPRIVILEGED = ["setpriv", "--bounding-set=-net_admin"] if os.geteuid() == 0 else []
+# In a process of its own, since Mooncake reads its variables once.
+ROUND_TRIP = """
+import os
+from vllm_kvpool.backends import Context, Outcome, load
+backend = load("mooncake")(Context())
+backend.connect()
+outcomes = backend.put(["a"], [memoryview(bytearray(b"value"))], [0]) + backend.remove(["a"])
+os._exit(outcomes != [Outcome.OK] * 2)
+"""
 
 
 def accepts(host, port):
@@ -58,7 +68,7 @@ def test_a_lender_serves_on_the_advertised_address_and_refuses_another(
         shared = {"VLLM_HOST_IP": host, "MC_TCP_BIND_ADDRESS": host} | env
         wrapper = [*UNPRIVILEGED, "env", *(f"-u{name}" for name in env if env[name] is None)]
         shared = {name: text for name, text in shared.items() if text}
-        lent = master.env(global_segment_size="64MB", ssd_offload_path=str(tmp_path), **settings)
+        lent = master.env(global_segment_size="16MB", ssd_offload_path=str(tmp_path), **settings)
         lent["MOONCAKE_OFFLOAD_LOCAL_BUFFER_SIZE_BYTES"] = str(16 << 20)
         with MooncakeLender(master, env=lent | shared, wrapper=wrapper) as lender:
             opened = listening_ports(lender.process.pid)
@@ -67,8 +77,8 @@ def test_a_lender_serves_on_the_advertised_address_and_refuses_another(
             assert all(accepts(host, port) for port in opened)
 
             settings = settings | {"enable_ssd_offload": False, "global_segment_size": 0}
-            done = kvpool("doctor", env=master.env(**settings) | shared)
-            assert done.returncode == 0 and "round trip of" in done.stdout, done.stdout
+            env = os.environ | master.env(**settings) | shared
+            subprocess.run([sys.executable, "-c", ROUND_TRIP], env=env, check=True)
 
 
 @pytest.fixture

@@ -51,7 +51,7 @@ def test_a_master_without_offload_is_named_and_stalls_no_thread(tmp_path):
         assert f"delete {tmp_path}/ssd/rank_*" in cleared.stderr
 
 
-def test_two_engines_with_one_file_each_read_their_own_offloaded_objects(tmp_path):
+def test_two_engines_with_one_file_each_read_their_own_offloaded_objects_on_0_3_13(tmp_path):
     os.environ["MOONCAKE_OFFLOAD_BUCKET_KEYS_LIMIT"] = "4"
     os.environ["MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS"] = "1"
     settings = offload(tmp_path) | {"global_segment_size": "16MB", "preferred_segment": True}

@@ -6,6 +6,7 @@ NO_ROOM = -200
 BAD_ARGUMENT = -600  # from a get: the object is larger than its buffer
 ALREADY_EXISTS = -705
 LEASE_EXPIRED = -707
+BEING_COPIED = -708
 TRANSFER_FAILED = -800
 BEING_REMOVED = 1  # the pool's own: another client holds the claim to remove the object
 NO_MASTER = (-900, -901)

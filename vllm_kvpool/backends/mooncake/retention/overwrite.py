@@ -13,7 +13,12 @@ from typing import Any
 
 from vllm_kvpool.backends import versions
 from vllm_kvpool.backends.base import Span, address_of
-from vllm_kvpool.backends.mooncake.codes import BEING_REMOVED, NO_ROOM, TRANSFER_FAILED
+from vllm_kvpool.backends.mooncake.codes import (
+    BEING_COPIED,
+    BEING_REMOVED,
+    NO_ROOM,
+    TRANSFER_FAILED,
+)
 from vllm_kvpool.backends.mooncake.reader import Place, memory_places
 from vllm_kvpool.backends.mooncake.tcp import TcpEngine
 
@@ -34,7 +39,7 @@ class Overwriter:
 
     def __init__(self, tcp: TcpEngine | None, wait_s: float, *, registers: bool) -> None:
         self._tcp = tcp
-        self._wait_s = wait_s  # for another remover of the same objects
+        self._wait_s = wait_s  # for another remover of the same objects, or for zeros to land
         self._registers = registers
         self._lock = threading.Lock()
         self._zeros: list[memoryview] = []  # ever larger. The store may still read the earlier ones
@@ -69,7 +74,8 @@ class Overwriter:
         zeros = self._zeros_for(store, max(sizes))
         if not (tcp := self._tcp):
             codes = store.batch_upsert_from(keys, [zeros] * len(keys), sizes)
-            return dict(zip(keys, codes, strict=True))
+            rows = zip(keys, sizes, codes, strict=True)
+            return {key: self._after_upsert(store, key, size, code) for key, size, code in rows}
         started = time.monotonic()
         writes = [
             (key, tcp.start_write(place.endpoint, place.address, Span(zeros, place.size)))
@@ -77,6 +83,22 @@ class Overwriter:
             for place in places[key]
         ]
         return {key: TRANSFER_FAILED for key, write in writes if not tcp.wait(write, started)}
+
+    def _after_upsert(self, store: Any, key: str, size: int, code: int) -> int:
+        """Before 0.3.13, a TCP write ends when it is sent. Zeros that are still on their way must
+        land before the memory goes to another object."""
+        if code == BEING_COPIED:  # to a file, of which the backend says that it stays
+            return 0
+        if code or self._registers or can_claim(store):
+            return code
+        found, deadline = bytearray(size), time.monotonic() + self._wait_s
+        while store.get_into(key, *_span(memoryview(found))) == size:
+            if found == bytes(size):
+                return 0
+            if time.monotonic() > deadline:
+                break
+            time.sleep(PAUSE_S)
+        return TRANSFER_FAILED
 
     def _zeros_for(self, store: Any, size: int) -> int:
         """The address of so many. Private pages that are only read take no memory."""
