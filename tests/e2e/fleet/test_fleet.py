@@ -49,7 +49,7 @@ def test_a_fleet_shares_within_a_weight_version_and_records_one_trace(rig, gqa):
     assert [new_hit(first), second.hit(tokens)] == [0, 256]
     compared = json.loads(kvpool("doctor", "--compare", first.log, second.log, "--json").stdout)
     failed = [check["detail"] for check in compared["checks"] if check["status"] == "fail"]
-    assert failed == ["A's weight version is 'step 1', B's is 'default'"]
+    assert failed == ["A has 'step 1', B has none"]
 
     # With no pause, this engine's own cache still has the prompt from the old weights.
     loaded = second.counting("loaded_tokens")
