@@ -18,6 +18,7 @@ from vllm_kvpool.backends import split_expiry
 from vllm_kvpool.cli.engines import servers
 from vllm_kvpool.format.keys import salt_tag
 
+IMAGE_TOKEN = 3
 POOLING = ("--runner=pooling", "--convert=embed", '--pooler-config={"pooling_type":"LAST"}')
 
 
@@ -56,6 +57,15 @@ class TestAServer:
             engine.complete(prompt(130), 1, vllm_xargs={name: 0})
         engine.settle()
         assert (set(pool.keys()), count()) == (before, len(names))
+
+    def test_a_time_to_live_of_0_still_hits(self, served):
+        engine, tokens = served[0], prompt(257)
+        computed = engine.complete(tokens)
+        engine.settle()
+        loaded = engine.counting("loaded_tokens")
+        assert_same(engine.complete(tokens, kvpool_ttl_s=0), computed)
+        engine.settle()
+        assert loaded() == 256
 
     def test_deep_nesting_gets_a_400_and_the_engine_lives(self, served):
         engine, _ = served
@@ -140,7 +150,11 @@ def test_an_image_that_a_client_names_neither_hits_nor_spoils_the_pool(rig):
         return loaded()
 
     def rendered(colour):
-        return engine.post("/v1/chat/completions/render", chat(colour))
+        """vLLM forgets which tokens of a placeholder are the image's, so only those are kept."""
+        body = engine.post("/v1/chat/completions/render", chat(colour))
+        ours = [index for index, token in enumerate(body["token_ids"]) if token == IMAGE_TOKEN]
+        body["features"]["mm_placeholders"]["image"] = [{"offset": ours[0], "length": len(ours)}]
+        return body
 
     assert twice(chat("red", logprobs=True)) == 384
     assert twice(chat("pink", **routes.BEAMS)) >= 384 * 2
