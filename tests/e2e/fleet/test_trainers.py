@@ -39,6 +39,7 @@ def with_experts(rig):
 
     folder = shutil.copytree(models.model("mla"), rig.path("experts"))
     config = hf.AutoConfig.from_pretrained(folder, first_k_dense_replace=1)
+    config.update({"topk_method": "noaux_tc", "scoring_func": "sigmoid"})  # which vLLM reads
     with torch.random.fork_rng():
         torch.manual_seed(0)
         hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
@@ -111,7 +112,7 @@ def test_a_trainer_in_the_engines_process_gets_no_kv_of_other_weights(rig, gqa):
 @pytest.mark.soak
 def test_an_engine_follows_the_experts_that_another_data_parallel_engine_holds(rig):
     flags = "--data-parallel-size=2", "--data-parallel-address=127.0.0.1", "--api-server-count=1"
-    flags += "--enable-expert-parallel", "--worker-extension-cls=trainer.Extension"
+    flags += ("--worker-extension-cls=trainer.Extension",)
     plain, tokens, first = (
         rig.plain(with_experts(rig)),
         prompt(257),
