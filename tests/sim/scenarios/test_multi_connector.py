@@ -150,6 +150,7 @@ def start(world, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(world_module, "transfer_config", with_policy)
             options = {} if ours == "recompute" else {"on_load_failure": ours}
+            options["enable_lookup"] = True  # for a decoder
             return world.start(model, options=options, **{"peer": "last"} | fields)
 
     monkeypatch.setattr(world_module, "failed_load_fails_request", lambda *_: True)
@@ -186,6 +187,16 @@ def test_the_pools_failed_load_follows_its_policy_on_two_pools(world, start, sha
     engine = start(ours, theirs, Model(shape), peer="pool", tp=2)
     world.store.fault = always("fail", "get")
     assert world.serve(engine, ASK).ended == ENDINGS[ours]
+
+
+@each_mix
+def test_the_pools_failed_load_follows_its_policy_on_a_decoder(world, start, ours, theirs):
+    """Some of vllm-ascend's schedulers for decoders have their own copy of vLLM's update."""
+    world.serve(world.start(), ASK)
+    engine = start(ours, theirs, role="kv_consumer")
+    world.store.fault = always("fail", "get")
+    assert world.serve(engine, ASK).ended == ENDINGS[ours]
+    assert total(engine, "failed_loads") == 1
 
 
 @each_mix

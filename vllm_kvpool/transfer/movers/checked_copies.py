@@ -56,7 +56,7 @@ class CheckedCopies:
             for key, obj in zip(chunk.pending_keys, on_host, strict=True):
                 header.complete(obj, key, self._labels)
             headers = b"".join(obj[:HEADER_BYTES] for obj in on_host)
-            device.copy(*slot.carve([len(private)]), private)
+            device.copy(slot.carve([len(private)])[0], private)
         device.write([obj[:HEADER_BYTES] for obj in slot.carve(sizes)], headers)
 
     def unpack(self, chunk: Chunk, slot: Lease, outcomes: list[Outcome]) -> None:
@@ -66,7 +66,7 @@ class CheckedCopies:
         device, sizes = self._device, object_sizes(chunk)
         before, after = _margins(chunk)
         with self._private_slot(sizes) as private:
-            device.copy(private, *slot.carve([len(private)]))
+            device.copy(private, slot.carve([len(private)])[0])
             on_host = carve(device.mirror(private), sizes)
             for i, (key, obj) in enumerate(zip(chunk.pending_keys, on_host, strict=True)):
                 if outcomes[i] is Outcome.OK and not _passes(chunk, key, obj):
