@@ -105,8 +105,8 @@ def test_an_idle_decoder_builds_nothing_and_takes_no_more_steps(world, order):
     engines = [world.start(role="kv_consumer", peer=way, tp=2) for way in ("alone", order)]
     assert (world.loop.tasks, world.sockets) == ([], {})
     replaced = replaced_methods(engines[1].scheduler) - replaced_methods(engines[0].scheduler)
-    of_the_gate = {"allocate_slots", "_mamba_block_aligned_split", "finish_requests"}
-    assert replaced <= (set() if engines[1].setup.scheduler == "default" else of_the_gate)
+    mended = {"allocate_slots", "_mamba_block_aligned_split", "finish_requests", "schedule"}
+    assert replaced <= (set() if engines[1].setup.scheduler == "default" else mended)
     assert not any(engine.busy for engine in engines)
     world.after_step = lambda: steps.update(engine for engine in engines if engine.busy)
     for engine in engines:

@@ -35,7 +35,7 @@ def _handle_own_failures_first(
             if request_ids or block_ids:
                 scheduled = scheduler_output.num_scheduled_tokens
                 to_fail = _handle(scheduler, request_ids, block_ids, scheduled, recomputes)
-                errors = [_fail(scheduler, request_id) for request_id in to_fail]
+                errors = [fail_request(scheduler, request_id) for request_id in to_fail]
         outputs = update(scheduler_output, model_output)
         for client_index, error in errors:
             outputs.setdefault(client_index, EngineCoreOutputs()).outputs.append(error)
@@ -54,16 +54,16 @@ def _take_own_failures(
         request_ids = set(filter(is_pools_load, output.failed_recving))
         output.failed_recving = output.failed_recving - request_ids
     if output.invalid_block_ids:
-        block_ids = output.invalid_block_ids & _blocks_of(
+        block_ids = output.invalid_block_ids & blocks_of(
             scheduler, filter(is_pools_load, scheduler.requests)
         )
         # Such a request's local hit may be blocks that a sibling loads for a running request.
-        block_ids -= _blocks_of(scheduler, (request.request_id for request in scheduler.running))
+        block_ids -= blocks_of(scheduler, (request.request_id for request in scheduler.running))
         output.invalid_block_ids = output.invalid_block_ids - block_ids
     return request_ids, block_ids
 
 
-def _blocks_of(scheduler: Any, request_ids: Iterable[str]) -> set[int]:
+def blocks_of(scheduler: Any, request_ids: Iterable[str]) -> set[int]:
     block_tables = scheduler.kv_cache_manager.get_block_ids
     return {block_id for each in request_ids for table in block_tables(each) for block_id in table}
 
@@ -89,7 +89,7 @@ def _handle(
     return to_fail
 
 
-def _fail(scheduler: Any, request_id: str) -> tuple[int, Any]:
+def fail_request(scheduler: Any, request_id: str) -> tuple[int, Any]:
     """End a request as the host would. Returns its client's index, and its last output."""
     request = scheduler.requests[request_id]
     scheduler.finish_requests(request_id, RequestStatus.FINISHED_ERROR)
