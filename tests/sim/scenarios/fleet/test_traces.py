@@ -13,7 +13,7 @@ def recorded(folder):
     return sorted([json.loads(line)["hash_ids"] for line in lines] for lines in files)
 
 
-def test_a_trace_has_each_stored_request_once_and_tells_tenants_apart(plain_world, tmp_path):
+def test_a_trace_has_each_lasting_request_once_and_tells_adapters_apart(plain_world, tmp_path):
     world, setup = plain_world, {"options": {"trace_path": str(tmp_path / "new")}}
     producer, consumer = pair(world, producer=setup, consumer=setup)
     world.serve(consumer, prefill(world, producer))
@@ -22,10 +22,11 @@ def test_a_trace_has_each_stored_request_once_and_tells_tenants_apart(plain_worl
         replace(ASK, salt="tenant"),
         replace(ASK, lora="adapter"),
         replace(ASK, params={"kvpool_store": False}),
+        replace(ASK, params={"kvpool_ttl_s": 60}),
         Ask(PROMPT[:3]),
     ):
         world.serve(producer, ask)
-    of_decoder, (first, fork, salted, adapted) = recorded(tmp_path / "new")
+    of_decoder, (first, fork, adapted) = recorded(tmp_path / "new")
     assert of_decoder == []
     assert (len(first), len(fork), first[:2]) == (5, 4, fork[:2])
-    assert len({*first, *fork, *salted, *adapted}) == 5 + 2 + 5 + 5
+    assert len({*first, *fork, *adapted}) == 5 + 2 + 5

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from testkit.sim.model import Model
+from vllm_kvpool.transfer.retention import marks
 
 PRIVATE = {"kvpool_store": False}
 STEP_S = 0.25  # with which an answer of 50 tokens outlasts the timeouts
@@ -21,6 +22,12 @@ def dropped_lookups(engine):
 
 
 def count_calls(world, operation):
+    """But for those with which the sweeps look for an erasure."""
     calls = []
-    world.store.fault = lambda called, *_: calls.append(called) if called == operation else None
+
+    def count(called, keys, rank):
+        if called == operation and not keys[0].startswith(marks.PREFIX + marks.ANY_SALT):
+            calls.append(called)
+
+    world.store.fault = count
     return calls

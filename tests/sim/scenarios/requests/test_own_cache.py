@@ -140,13 +140,7 @@ def test_plain_requests_pay_nothing_and_salts_are_forgotten_with_their_blocks(pl
     assert 0 < len(own_cache._salts) < 16
 
 
-@each("ask", [ALICE, FOR_A_MINUTE])
-def test_a_request_that_can_end_is_not_traced(plain_world, tmp_path, monkeypatch, ask):
-    monkeypatch.setenv("KVPOOL_TRACE_KEY", "0" * 64)
-    world, engine = plain_world, start(plain_world, options={"trace_path": str(tmp_path)})
-    scheduler, recorded = engine.scheduler.connector._scheduler, []
-    monkeypatch.setattr(scheduler._trace, "record", lambda *line: recorded.append(line))
-    world.serve(engine, ask)
-    assert not recorded
-    world.serve(engine, Ask(tokens(1, 22)))
-    assert len(recorded) == 1
+def test_a_time_to_live_of_zero_leaves_nothing_to_hit(plain_world):
+    world, engine = plain_world, start(plain_world)
+    world.serve(engine, Ask(PROMPT, 3, params={"kvpool_store": False, "kvpool_ttl_s": 0}))
+    assert world.serve(engine, ASK).cached == 0
