@@ -47,7 +47,7 @@ def is_hashed(feature: Any) -> bool:
 
 def mark_hashed_media(renderer: Any) -> None:
     if (processor := getattr(renderer, "mm_processor", None)) is not None:
-        _mark_processed_media(type(processor))  # some releases have two of them
+        _mark_processed_media(processor.__class__)  # some releases have two of them
     if add_embeddings := getattr(renderer, "_apply_prompt_embeds_to_engine_input", None):
 
         def add_and_mark(engine_input: Any, *args: Any, **kwargs: Any) -> None:

@@ -31,15 +31,15 @@ def watch_routes() -> None:
     for module in filter(None, map(sys.modules.get, _BATCH_MODULES)):
         if {"BatchRequestInput", "run_request"} <= vars(module).keys():
             _watch_batches(module)
-    if module := sys.modules.get("vllm.entrypoints.llm"):
-        _watch_offline_beams(module.LLM)
+    if offline := sys.modules.get("vllm.entrypoints.llm"):
+        _watch_offline_beams(offline.LLM)
 
 
 def _watch_apps() -> None:
     app_class: Any = fastapi.FastAPI
     serve = app_class.__call__
 
-    async def serve_as_call(app: Any, scope: Any, receive: Any, send: Any) -> None:
+    async def serve_as_call(app: Any, scope: Any, receive: Any, send: Any) -> Any:
         if scope["type"] == "lifespan" or _SCOPE_KEY in scope:  # or an app within an app
             return await serve(app, scope, receive, send)
         flags = getattr(app.state, "args", None)

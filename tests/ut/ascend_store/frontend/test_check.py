@@ -16,6 +16,7 @@ from vllm.config import KVTransferConfig
 from vllm.multimodal.inputs import PlaceholderRange
 from vllm.multimodal.parse import ImageProcessorItems
 from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.core import EngineCore, EngineCoreProc
 from vllm.v1.engine.input_processor import InputProcessor
 
 from vllm_kvpool.ascend_store.frontend import install, media
@@ -148,6 +149,15 @@ def test_only_an_engine_with_our_connector_is_checked():
     configs = (ours, multi(other, multi(ours)), other, multi(other), {})
     uses = [install._uses_pool(KVTransferConfig(**config)) for config in configs]
     assert uses == [True, True, False, False, False]
+
+
+@pytest.mark.parametrize(
+    ("core_class", "client", "expected"),
+    [(EngineCoreProc, None, True), (EngineCore, "in process", True), (EngineCore, None, False)],
+)
+def test_every_engine_but_a_bare_core_expects_notes(core_class, client, expected):
+    parents = SimpleNamespace(engine_core=object.__new__(core_class), in_process_client=client)
+    assert install.has_frontend(parents) == expected
 
 
 def test_only_what_the_processor_hashes_from_its_content_is_marked():
