@@ -72,9 +72,8 @@ class Reply:
 
 
 class Engine:
-    # Workarounds for the host's own faults, which scenarios/hosts/test_host_faults.py shows.
+    # A workaround for a host's own fault, which scenarios/hosts/test_host_faults.py shows.
     aborts_dropped = True  # early recompute schedulers never finish a request that they drop
-    evicts_bad_blocks = True  # vLLM leaves a failed load's blocks in its prefix cache
     executor_class = Executor
 
     def __init__(self, world, model, setup, transfer):
@@ -84,6 +83,8 @@ class Engine:
         self.metrics = defaultdict(list)
         self.events = []
         self.bad_blocks = set()  # that a load within the step being scheduled will fail to fill
+        # vLLM leaves such blocks in its prefix cache. Where there is a pool, it must evict them.
+        self.evicts_bad_blocks = not setup.pooled
         self.config = self._make_config(transfer)
         self.core = core.EngineCore(self.config, lambda _: self.executor_class(self), True)
         self.scheduler, self.ranks = self.core.scheduler, self.core.model_executor.ranks

@@ -1,9 +1,14 @@
 """The traffic that brings out some faults of the hosts, with the pool or without it."""
 
+from dataclasses import replace
+
 from testkit.sim.engine import host
 from testkit.sim.engine.peer import HANDOFF
 from testkit.sim.model import Ask, Model, tokens
+from tests.sim.scenarios.support import ASK
 
+LOADED = replace(ASK, params={"peer": "loads"})
+BROKEN = replace(ASK, params={"peer": "breaks at once"})
 WINDOWED = Model("sliding", speculation="mtp")
 CROWDED = {"overlap": True, "blocks": 54, "reserve": False}
 TIGHT = {"blocks": 18, "reserve": False}

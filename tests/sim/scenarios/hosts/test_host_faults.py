@@ -1,10 +1,8 @@
-"""What a host gets wrong with no pool, and so what the pool mends or the simulation avoids.
+"""What a host gets wrong with no pool, and so what the pool mends.
 
 Where it takes a connector, the point-to-point one runs alone. If a test here fails, the host has
 mended its fault, and the workaround can go.
 """
-
-from dataclasses import replace
 
 import pytest
 
@@ -16,9 +14,6 @@ from testkit.sim.model import Ask, Model, tokens
 from tests.sim.scenarios.hosts import provoke
 from tests.sim.scenarios.support import ASK, PROMPT, each
 
-LOADED = replace(ASK, params={"peer": "loads"})
-BROKEN = replace(ASK, params={"peer": "breaks at once"})
-
 
 def only_on(*minors):
     is_affected = host.ASCEND and host.MINOR in minors
@@ -28,13 +23,13 @@ def only_on(*minors):
 def test_a_load_that_fails_within_a_step_spoils_the_next_step_in_flight(plain_world):
     engine = plain_world.start(peer="alone", overlap=True)
     with pytest.raises((WrongKV, IndexError)):
-        plain_world.serve(engine, BROKEN)
+        plain_world.serve(engine, provoke.BROKEN)
 
 
 def test_a_load_that_fails_within_a_step_leaves_garbage_in_the_prefix_cache(plain_world):
     engine = plain_world.start(peer="alone", prefix_cache=True)
     engine.evicts_bad_blocks = False
-    broken = engine.add(BROKEN)
+    broken = engine.add(provoke.BROKEN)
     plain_world.until(lambda: broken.broke_at_once)
     engine.abort(broken)
     with pytest.raises(WrongKV):
@@ -46,7 +41,7 @@ def test_a_load_that_fails_within_a_step_leaves_garbage_in_the_prefix_cache(plai
 def test_a_pause_waits_for_ever_for_a_request_that_is_loading(plain_world, scheduler):
     role = "kv_both" if scheduler == "balance" else "kv_consumer"
     engine = plain_world.start(peer="alone", role=role, scheduler=scheduler)
-    engine.add(LOADED)
+    engine.add(provoke.LOADED)
     engine.step()
     engine.pause("PAUSED_NEW")
     with pytest.raises(AssertionError, match="stuck"):

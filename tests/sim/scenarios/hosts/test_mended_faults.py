@@ -2,6 +2,7 @@
 
 import pytest
 
+from testkit.sim.engine import host
 from testkit.sim.engine.core import Setup
 from testkit.sim.engine.schedulers import CHOICES
 from testkit.sim.model import Ask, Model, tokens
@@ -75,3 +76,47 @@ def test_the_recompute_scheduler_decodes_in_a_pipeline(plain_world, peer, overla
     replies = [engine.add(Ask(tokens(seed, 9), 8)) for seed in range(3)]
     plain_world.settle()
     assert [reply.ended for reply in replies] == ["answered"] * 3
+
+
+def test_a_siblings_failed_load_leaves_no_garbage_for_the_next_request_to_save(plain_world):
+    engine = plain_world.start(peer="first", prefix_cache=True)
+    engine.ranks[0].memory.misled = set()
+    broken = engine.add(provoke.BROKEN)
+    plain_world.until(lambda: broken.broke_at_once)
+    engine.abort(broken)
+    assert plain_world.serve(engine, ASK).cached == 0
+    assert plain_world.serve(plain_world.start(), ASK).cached == 20
+
+
+@each("is_aborted", [False, True])
+def test_a_siblings_load_that_fails_under_the_next_batch_gives_no_token_and_no_kv(
+    plain_world, is_aborted
+):
+    world = plain_world
+    engine = world.start(peer="first", prefix_cache=True, overlap=True, options=DECODE_SAVES)
+    engine.ranks[0].memory.misled = set()
+    broken = engine.add(provoke.BROKEN)
+    world.until(lambda: broken.broke_at_once)
+    if is_aborted:  # before the failure is reported
+        engine.abort(broken)
+    world.until(lambda: not engine.busy)
+    assert (broken.ended, broken.tokens) == ("aborted" if is_aborted else "failed", [])
+    world.forget()  # or the world would object to the failed request
+    assert world.serve(engine, ASK).cached == 0
+    assert world.serve(world.start(), ASK).cached == 20
+
+
+@pytest.mark.skipif(host.MINOR < 32, reason="older schedulers pause without waiting for loads")
+@each("scheduler", sorted(CHOICES.keys() & {"default", "balance", "dyntra", "recompute"}))
+def test_a_pause_ends_once_a_siblings_load_has_run_and_starts_no_other(plain_world, scheduler):
+    role = "kv_both" if scheduler == "balance" else "kv_consumer"
+    engine = plain_world.start(peer="first", role=role, scheduler=scheduler)
+    loading = engine.add(provoke.LOADED)
+    plain_world.until(engine.parked)
+    engine.pause("PAUSED_NEW")
+    queued = engine.add(Ask(tokens(1, 3)))
+    plain_world.until(lambda: not engine.busy)
+    assert (loading.ended, queued.request.num_computed_tokens) == ("answered", 0)
+    engine.pause("UNPAUSED")
+    plain_world.settle()
+    assert queued.ended == "answered"

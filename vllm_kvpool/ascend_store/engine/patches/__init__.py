@@ -1,7 +1,7 @@
 """What the pool changes in the objects of vLLM and vllm-ascend."""
 
 from vllm_kvpool.ascend_store.engine.patches.backports import backport_hooks
-from vllm_kvpool.ascend_store.engine.patches.hosts import lets_loads_deadlock, mend_scheduler
+from vllm_kvpool.ascend_store.engine.patches.hosts import mend_scheduler
 from vllm_kvpool.ascend_store.engine.patches.scheduler import (
     Parents,
     add_to_replies,
@@ -12,6 +12,7 @@ from vllm_kvpool.ascend_store.engine.patches.scheduler import (
     free_loaded_requests_on_reset,
     gate_first_allocations,
 )
+from vllm_kvpool.ascend_store.engine.patches.siblings import lets_loads_deadlock
 
 __all__ = [
     "Parents",

@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm_kvpool.ascend_store.engine import releases, versions
 from vllm_kvpool.ascend_store.engine.patches.pipelines import mend_batches_in_flight
+from vllm_kvpool.ascend_store.engine.patches.siblings import mend_siblings_loads
 from vllm_kvpool.ascend_store.engine.versions import Request
 
 
@@ -26,13 +27,8 @@ def mend_scheduler(
     if "BatchJobAware" in versions.class_names(type(scheduler)):
         _forget_aborted_heads(scheduler)
     mend_batches_in_flight(scheduler, vllm_config)
-
-
-def lets_loads_deadlock(vllm_config: Any) -> bool:
-    """Whether any connector's loads can take the blocks of a request that goes before them, so
-    that neither runs. vLLM's own scheduler prevents that only for first come, first served."""
-    scheduler_config = vllm_config.scheduler_config
-    return scheduler_config.policy == "priority" or scheduler_config.scheduler_cls is not None
+    if "MultiConnector" in versions.class_names(type(scheduler.connector)):
+        mend_siblings_loads(scheduler, vllm_config, is_guest=is_guest)
 
 
 def _mend_hits(scheduler: Any, vllm_config: Any) -> None:
