@@ -9,6 +9,10 @@ data:
     {"kv_connector": "AscendStoreConnector", "kv_role": "kv_both",
      "kv_connector_extra_config": {"backend": ["memory", "s3"], "memory_capacity": "32GB",
                                    "s3_url": "s3://my-bucket/kvpool"}}
+  # The same bucket, for the job below. Its pod has no arena, which would fail the command.
+  bucket.json: |
+    {"kv_connector": "AscendStoreConnector", "kv_role": "kv_both",
+     "kv_connector_extra_config": {"backend": "s3", "s3_url": "s3://my-bucket/kvpool"}}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -103,6 +107,6 @@ spec:
               env:
                 - name: POOL
                   valueFrom:
-                    configMapKeyRef: {name: kvpool-s3, key: pool.json}
+                    configMapKeyRef: {name: kvpool-s3, key: bucket.json}
               envFrom:
                 - secretRef: {name: kvpool-s3}

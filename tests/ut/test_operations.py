@@ -109,3 +109,12 @@ def test_an_engine_has_the_shared_memory_and_the_grace_that_the_page_asks_for(na
     _, sleep_s = engine["lifecycle"]["preStop"]["exec"]["command"]
     drain_s = int(flag(engine, "--shutdown-timeout"))
     assert pod["terminationGracePeriodSeconds"] >= int(sleep_s) + drain_s + 30
+
+
+def test_the_expiry_job_names_the_engines_bucket_and_no_arena():
+    job = first("s3.yaml", "CronJob")["spec"]["jobTemplate"]["spec"]["template"]["spec"]
+    ((variable,),) = (container["env"] for container in job["containers"])
+    text = first("s3.yaml", "ConfigMap")["data"][variable["valueFrom"]["configMapKeyRef"]["key"]]
+    settings = _transfer_config.settings(argparse.Namespace(kv_transfer_config=text))
+    assert list(settings.backends) == ["s3"]
+    assert settings.options["s3_url"] == settings_of("s3.yaml").options["s3_url"]
