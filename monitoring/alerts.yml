@@ -52,7 +52,7 @@ groups:
           description: Check the store's disks, memory and network, and who else writes to it.
 
       - alert: KVPoolDropsSaves
-        expr: rate(vllm:kvpool_dropped_saves_total[5m]) > 0.1
+        expr: rate(vllm:kvpool_dropped_saves_total{cause!="unchecked"}[5m]) > 0.1
         for: 15m
         labels: {severity: warning}
         annotations:
