@@ -17,7 +17,7 @@ from benchmarks import report
 from benchmarks.fleet import Fleet
 from benchmarks.report import Invalid, Table
 from benchmarks.scheduler.compressed import compressed
-from benchmarks.serving import handoff, hits, saving, slow_store, throughput
+from benchmarks.serving import handoff, hits, saving, slow_store, start_up, throughput
 from vllm_kvpool.backends import Context
 from vllm_kvpool.backends.file import FileBackend
 from vllm_kvpool.cli.bench import replay as replays
@@ -31,6 +31,7 @@ ON_ENGINES = {
     "overhead": saving.overhead,
     "slow": slow_store.slow_store,
     "handoff": handoff.handoff,
+    "startup": start_up.start_up,
     "conversations": throughput.conversations,
 }
 SECTIONS = (
