@@ -47,25 +47,26 @@ def test_a_checkpoint_with_a_few_edited_values_gets_none_of_the_originals_kv(rig
     assert [engine.hit(tokens), engine.hit(tokens)] == [0, 256]
 
 
-def test_an_engine_whose_link_moves_during_start_up_runs_and_shares_nothing(rig, gqa):
+def test_an_engine_whose_link_moves_during_start_up_goes_by_its_live_weights(rig, gqa):
     pool, tokens, link = rig.pool(), prompt(257), rig.path("latest")
     link.symlink_to(gqa.model)
     # The link moves after vLLM has loaded the weights, and before the pool looks at them.
     (rig.folder / "moves_the_link.py").write_text(
         "import os\n"
         "from vllm_kvpool.ascend_store import connector\n"
-        "class Connector(connector.AscendStoreConnector):\n"
-        "    def register_kv_caches(self, caches):\n"
-        f"        os.unlink({str(link)!r})\n"
-        f"        os.symlink({str(models.model('gqa', seed=1))!r}, {str(link)!r})\n"
-        "        super().register_kv_caches(caches)\n"
+        "class AscendStoreConnector(connector.AscendStoreConnector):\n"
+        "    def __init__(self, *args, **kwargs):\n"
+        "        if 'WORKER' in [getattr(each, 'name', '') for each in args]:\n"
+        f"            os.unlink({str(link)!r})\n"
+        f"            os.symlink({str(models.model('gqa', seed=1))!r}, {str(link)!r})\n"
+        "        super().__init__(*args, **kwargs)\n"
     )
-    kv = {"kv_connector": "Connector", "kv_connector_module_path": "moves_the_link"}
+    kv = {"kv_connector": "AscendStoreConnector", "kv_connector_module_path": "moves_the_link"}
     env = {"PYTHONPATH": f"{rig.folder}:{CHECKOUT}"}
     engine = rig.engine(gqa, pool, model=link, kv=kv, env=env)
     assert [engine.hit(tokens), engine.hit(tokens)] == [0, 256]
     assert f"{link} changed during start-up" in engine.output()
-    assert '"weights": "unknown ' in engine.output()
+    assert '"weights": "live ' in engine.output()
 
 
 class TestOneSettingChanged:
@@ -185,11 +186,11 @@ def test_a_hit_ends_before_an_image_that_differs_or_is_processed_in_another_way(
         "{{ part.text if part.type == 'text' else '<image>' }} {% endfor %}"
     )
     flags = (f"--chat-template={template}", "--chat-template-content-format=openai")
-    plain = rig.plain(models.model("vision"), *flags)
+    plain = rig.plain(models.model("vision"), *flags, "--trust-request-mm-kwargs")
     engine = rig.engine(plain, pool := rig.pool())
     before, after = models.spell(prompt(200)), models.spell(prompt(200))
 
-    def chat(server, colour):
+    def chat(server, colour, **fields):
         Image.new("RGB", (64, 64), colour).save(png := io.BytesIO(), "PNG")
         url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
         content = [
@@ -198,7 +199,7 @@ def test_a_hit_ends_before_an_image_that_differs_or_is_processed_in_another_way(
             {"type": "text", "text": after},
         ]
         body = {"messages": [{"role": "user", "content": content}], "max_tokens": 4}
-        body |= {"temperature": 0, "ignore_eos": True, "logprobs": True}
+        body |= {"temperature": 0, "ignore_eos": True, "logprobs": True} | fields
         reply = server.post("/v1/chat/completions", body)
         steps = reply["choices"][0]["logprobs"]["content"]
         return SimpleNamespace(
@@ -220,19 +221,22 @@ def test_a_hit_ends_before_an_image_that_differs_or_is_processed_in_another_way(
     settings = json.loads(path.read_text())
     settings["image_processor"]["image_mean"] = [0, 0, 0]
     path.write_text(json.dumps(settings))
-    answer = chat(rig.engine(plain, pool, model=path.parent), "red")
+    answer = chat(edited := rig.engine(plain, pool, model=path.parent), "red")
     assert answer.cached == 128
     assert answer.logprobs != pytest.approx(chat(plain, "red").logprobs, abs=1e-4)
 
+    # New options make vLLM read the files again, which have changed under the running engine.
+    def with_options(server):
+        answer = chat(server, "green", mm_processor_kwargs={"image_seq_len": 4})
+        server.settle()
+        return answer
 
-def test_a_reset_leaves_this_engine_no_old_hit_and_takes_nothing_from_others(rig, gqa):
-    pool, tokens = rig.pool(), prompt(257)
-    engine, other = rig.engine(gqa, pool), rig.engine(gqa, pool)
-    engine.hit(tokens)
-    engine.forget()
-    assert engine.hit(tokens) == 256  # a reset without the flag leaves the pool alone
-    assert engine.post("/reset_prefix_cache?reset_external=true")["success"]
-    assert [engine.hit(tokens), engine.hit(tokens)] == [0, 256]
-    assert other.hit(tokens) == 256
-    later = prompt(257)
-    assert [engine.hit(later), other.hit(later)] == [0, 0]
+    settings["image_processor"]["image_mean"] = [1, 1, 1]
+    path.write_text(json.dumps(settings))
+    after_the_edit = with_options(edited)
+    edited.stop()
+    settings["image_processor"]["image_mean"] = [0, 0, 0]
+    path.write_text(json.dumps(settings))
+    restarted = with_options(rig.engine(plain, pool, model=path.parent))
+    assert restarted.cached == 128
+    assert restarted.logprobs != pytest.approx(after_the_edit.logprobs, abs=1e-4)

@@ -43,7 +43,7 @@ class PreprocessingWatch:
 
     def __init__(self, vllm_config: Any) -> None:
         self._vllm_config = vllm_config
-        self._at_start = self._read() if vllm_config.model_config.multimodal_config else None
+        self._at_start = self._read()
         self._has_changed = False
 
     def files_have_changed(self) -> bool:

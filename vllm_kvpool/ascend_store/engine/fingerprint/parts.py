@@ -62,7 +62,8 @@ def weight_parts(vllm_config: Any) -> Future[WeightParts]:
     if begun := _begun.get(id(vllm_config.model_config)):
         return begun.weights.finish()
     future: Future[WeightParts] = Future()
-    future.set_result({"weights": None} | ({"draft": None} if draft_model(vllm_config) else {}))
+    names = ("weights", "draft") if draft_model(vllm_config) else ("weights",)
+    future.set_result(dict.fromkeys(names))
     return future
 
 

@@ -11,7 +11,7 @@ import os
 import stat
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -111,10 +111,11 @@ def _filesystem(fd: int) -> tuple[str, str]:
 
 def _records_folder() -> Path | None:
     """The first that only this user can write to, cleared of the records that nobody uses."""
-    for place in (
-        lambda: f"{cache_folder('')}-digests",
+    places: list[Callable[[], str]] = [
+        lambda: f"{cache_folder('XDG_CACHE_HOME')}-digests",
         lambda: f"{tempfile.gettempdir()}/vllm-kvpool-digests-{os.geteuid()}",
-    ):
+    ]
+    for place in places:
         with suppress(OSError, ConfigError):
             folder = Path(place())
             folder.mkdir(0o700, parents=True, exist_ok=True)
