@@ -22,7 +22,7 @@ def check_requests(processor: Any, engine: object) -> None:
         return assign_request_id(request, *args, **kwargs)
 
     processor.assign_request_id = check_and_assign
-    media.mark_hashed_media(processor.renderer)
+    media.mark_hashed_media(processor.renderer, processor.vllm_config)
     routes.watch_routes()
 
 

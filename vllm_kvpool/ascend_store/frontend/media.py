@@ -11,10 +11,13 @@ import re
 import uuid
 from typing import Any
 
+from vllm_kvpool.ascend_store.engine.fingerprint.media import PreprocessingWatch
+
 # The form of a hash of the content, after an adapter's name or vLLM's tag if there is one.
 CONTENT_HASH = re.compile(r"(.*:)?[0-9a-f]{64,}", re.DOTALL)
 _MARK = "_kvpool_content_hash"
 _EXIF_IMAGE_ID = 0x800D
+_watches: dict[int, PreprocessingWatch] = {}  # by the id of the model's config, which each holds
 
 
 class ClaimedHashes:
@@ -45,8 +48,9 @@ def is_hashed(feature: Any) -> bool:
     return mark is not None and mark == feature.mm_hash
 
 
-def mark_hashed_media(renderer: Any) -> None:
+def mark_hashed_media(renderer: Any, vllm_config: Any) -> None:
     if (processor := getattr(renderer, "mm_processor", None)) is not None:
+        _watches[id(vllm_config.model_config)] = PreprocessingWatch(vllm_config)
         _mark_processed_media(processor.__class__)  # some releases have two of them
     if add_embeddings := getattr(renderer, "_apply_prompt_embeds_to_engine_input", None):
 
@@ -68,6 +72,9 @@ def _mark_processed_media(processor_class: Any) -> None:
             claimed.add(name)
         result = apply(processor, inputs, *args, **kwargs)
         hashes = result["mm_hashes"]
+        watch = _watches.get(id(processor.info.ctx.model_config))
+        if hashes and (watch is None or watch.files_have_changed()):
+            return result
         if any(len(hashes.get(kind, ())) != len(inputs.mm_data_items[kind]) for kind, _ in named):
             return result  # the processor has regrouped the items, so any could be a named one
         for kind, index in named:

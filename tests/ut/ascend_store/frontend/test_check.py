@@ -35,6 +35,7 @@ def nested(depth):
 def served():
     """Posts to an app whose routes drop the body. Gives the reply, and the engine's request."""
     processor = SimpleNamespace(assign_request_id=InputProcessor.assign_request_id, renderer=None)
+    processor.vllm_config = None
     check_requests(processor, engine=None)
     app, requests = fastapi.FastAPI(), []
 
@@ -167,7 +168,9 @@ def test_only_what_the_processor_hashes_from_its_content_is_marked():
             places = [PlaceholderRange(offset, 1) for offset in range(len(hashes))]
             return {"mm_hashes": {"image": hashes}, "mm_placeholders": {"image": places}}
 
-    media.mark_hashed_media(SimpleNamespace(mm_processor=Processor()))
+    config = SimpleNamespace(model_config=SimpleNamespace())  # it has no files that could change
+    Processor.info = SimpleNamespace(ctx=config)
+    media.mark_hashed_media(SimpleNamespace(mm_processor=Processor()), config)
 
     def are_hashed(*names, exif_id=None):
         image = Image.new("RGB", (2, 2))
