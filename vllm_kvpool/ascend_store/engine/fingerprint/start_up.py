@@ -104,11 +104,11 @@ class StartUp:
         """A source that is neither's own, such as a tower in another repository, is the model's."""
         if self.result is not None:
             return
-        owners = [model for model in self._parts.values() if model.source == source]
+        owners = [each for each in self._parts.values() if each.source == source]
         files = sorted(files, key=_loaders_order)
-        if readers := [model for model in owners or [self._model] if model.reads_files]:
-            for model in readers:
-                model.checkpoint(source, folder).will_load(files)
+        if readers := [each for each in owners or [self._model] if each.reads_files]:
+            for each in readers:
+                each.checkpoint(source, folder).will_load(files)
             self._then(functools.partial(self._hash_ahead, files))
 
     def finish(self) -> Future[WeightParts]:
@@ -121,10 +121,10 @@ class StartUp:
         return self.result
 
     def files_have_changed(self) -> bool:
-        return any(model.find_change() for model in set(self._parts.values()))
+        return any(each.find_change() for each in set(self._parts.values()))
 
     def _reads_files(self) -> bool:
-        return any(model.reads_files for model in self._parts.values())
+        return any(each.reads_files for each in self._parts.values())
 
     def _hash_ahead(self, files: list[Path]) -> None:
         with suppress(Exception):  # `_digests` meets it again
@@ -132,13 +132,13 @@ class StartUp:
 
     def _digests(self) -> WeightParts:
         hasher, parts = self._hasher, self._parts
-        found = {model: model.digest(hasher) for model in dict.fromkeys(parts.values())}
+        found = {each: each.digest(hasher) for each in dict.fromkeys(parts.values())}
         if count := len(hasher.digests):
             logger.info(
                 "kvpool has digests of %d weight files. This rank hashed %d bytes in %.4f CPU s",
                 *(count, hasher.hashed_bytes, hasher.cpu_s),
             )
-        return {name: found[model] for name, model in parts.items()}
+        return {name: found[each] for name, each in parts.items()}
 
     def _then(self, work: Callable[[], None]) -> None:
         earlier = self._last_thread
