@@ -32,6 +32,7 @@ from tests.hosts.launches.described import DescribedModel
 from tests.hosts.launches.verdicts import Verdict
 from vllm_kvpool import plugin
 from vllm_kvpool.ascend_store.connector import AscendStoreConnector
+from vllm_kvpool.ascend_store.weights.peers import Peers
 from vllm_kvpool.errors import ConfigError
 
 if host.MINOR >= 35:
@@ -105,6 +106,8 @@ def start(launch, make_model):
         closing.enter_context(mock.patch.dict(os.environ, variables))
         closing.enter_context(flags.drafter_without_layers())
         closing.enter_context(absent.siblings(launch))
+        # Only the first data-parallel engine starts, so no other can tell it of its weights.
+        closing.enter_context(mock.patch.object(Peers, "exist", return_value=False))
         connected = closing.enter_context(stores.offline(host.FOLDER.name))
         executor = None
         try:

@@ -208,16 +208,23 @@ CONFIG_READERS = [
     *(PRODUCT / f"engine/{name}.py" for name in ("support", "support_ascend", "versions")),
     *PRODUCT.glob("engine/fingerprint/*.py"),
 ]
+# In these files, such a name stands for something else.
+OTHER_MEANINGS = {
+    "frontend/check.py": ("media",),
+    "engine/fingerprint/start_up.py": ("model", "config"),
+    "weights/live.py": ("model",),
+}
 
 
 def config_reads():
     """Each `class.attribute` of vLLM's configs that the product reads with no default."""
     for path in PRODUCT.rglob("*.py"):
+        others = OTHER_MEANINGS.get(str(path.relative_to(PRODUCT)), ())
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute):
                 holder = ast.unparse(node.value).rpartition(".")[2]
                 is_clear = holder not in ("config", "cache") or path in CONFIG_READERS
-                if holder in CLASS_OF and is_clear:
+                if holder in CLASS_OF and holder not in others and is_clear:
                     yield f"{CLASS_OF[holder]}.{node.attr}"
 
 
