@@ -111,7 +111,7 @@ class Rank:
             mock.patch.object(versions, "ascend_version", lambda: ascend),
             mock.patch.object(versions, "chip", lambda _: chip),
             mock.patch.object(worker.fingerprint, "fingerprint_parts", lambda *_: {}),
-            mock.patch.object(worker.fingerprint, "weight_parts", lambda _: Future()),
+            mock.patch.object(worker.fingerprint, "weight_parts", lambda *_, **__: Future()),
             mock.patch.object(worker.RankWeights, "start", lambda *_: None),
             mock.patch.object(worker.older, "_weight_parts", lambda *_: [{}, {}]),
             mock.patch.object(worker.older, "files_have_changed", lambda _: False),

@@ -73,6 +73,16 @@ def _open_backend(names, context, device):
     return Rank.building.engine.world.store.client(context, Rank.building)
 
 
+def _weight_parts(vllm_config, *, is_last_stage=True):
+    """The checkpoint's digest, as if it had been ready by the end of the load."""
+    parts = {"weights": f"checkpoint {Rank.building.engine.model.weights}"}
+    if is_last_stage and rank.fingerprint.draft_model(vllm_config):
+        parts["draft"] = "drafter"
+    future = concurrent.futures.Future()
+    future.set_result(parts)
+    return future
+
+
 def _worker_rank(vllm_config, ask_process_groups=versions.worker_rank):
     if model_parallel_is_initialized():  # as it is for the workers of a real family
         return ask_process_groups(vllm_config)
@@ -125,6 +135,7 @@ def install():
     replace_everywhere(zmq, sockets.ZMQ)
     replace_everywhere(versions.worker_rank, _worker_rank)
     replace_everywhere(devices.open_device, lambda *_: LateDevice(Rank.building))
+    replace_attribute(rank.fingerprint, "weight_parts", _weight_parts)
     replace_everywhere(rank.find_worker, lambda: Rank.building.worker)
     replace_everywhere(tiers.open_backend, _open_backend)
     assert "cpu" in tensors.FORMATS

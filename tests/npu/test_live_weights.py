@@ -21,12 +21,14 @@ class Layer(torch.nn.Module):
         self.impl = SimpleNamespace(W_UK_T=allocate(64).view(8, 8).t(), key_cache=allocate(64))
         self.register_buffer("cos_sin_cache", allocate(64), persistent=False)
         self.topk_indices_buffer = allocate(64)
+        self.w2_lora_a_stacked, self.full_weight_stacked = (allocate(8),), allocate(8)
 
     def weights(self):
         return [self.weight.data, self.bias, *self.w13_weight_list, self.impl.W_UK_T.t().view(-1)]
 
     def scratch(self):
-        return [self.impl.key_cache, self.cos_sin_cache, self.topk_indices_buffer]
+        adapters = [*self.w2_lora_a_stacked, self.full_weight_stacked]
+        return [self.impl.key_cache, self.cos_sin_cache, self.topk_indices_buffer, *adapters]
 
 
 def zeros(size):
@@ -58,7 +60,7 @@ def test_any_changed_bit_of_the_model_or_the_drafter_changes_the_digest():
     assert len(set(seen)) == len(seen)
 
 
-def test_what_each_step_overwrites_and_where_the_weights_lie_play_no_part():
+def test_adapters_and_what_each_step_overwrites_play_no_part():
     used = Layer(zeros)
     for buffer in used.scratch():
         buffer.fill_(1)

@@ -75,9 +75,11 @@ class Weights(NamedTuple):
 
     @classmethod
     def together(cls, ranks: Sequence["Weights"]) -> "Weights":
+        """Only the last pipeline stage has the part `draft`."""
         are_as_loaded = all(each.are_as_loaded for each in ranks)
-        if all(each.parts == ranks[0].parts for each in ranks):
-            return cls(ranks[0].parts, are_as_loaded)
+        parts = {name: part for each in ranks for name, part in each.parts.items()}
+        if all(each.parts.items() <= parts.items() for each in ranks):
+            return cls(parts, are_as_loaded)
         names = [each.parts["weights"] for each in ranks]
         kind = LIVE if any(name.startswith(LIVE) for name in names) else MIXED
         all_parts = digest([each.parts for each in ranks]).hex()[:32]

@@ -134,5 +134,6 @@ def test_an_engine_follows_the_experts_that_another_data_parallel_engine_holds(r
     assert (cold.cached_tokens, warm.cached_tokens) == (0, 256)
     assert_same(warm, cold)
     assert cold.logprobs != pytest.approx(plain.complete(tokens, 4).logprobs, abs=0.01)
-    scale_experts("0.125")
+    # With no reset, the idle engine must check its weights too.
+    engine.post("/collective_rpc", {"method": "scale_own_experts", "args": ["0.125"]})
     assert engine.hit(tokens, headers=first) == 256

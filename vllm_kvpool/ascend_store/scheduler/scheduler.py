@@ -58,7 +58,10 @@ class PoolScheduler:
         self._is_sparse = is_sparse
         self.admission = AdmissionWindow(vllm_config, cache, running)
         num_ranks = vllm_config.parallel_config.world_size
-        self.weights = WeightVersions(settings.on_reset, num_ranks, self._start_over)
+        has_peers = vllm_config.parallel_config.data_parallel_size > 1
+        self.weights = WeightVersions(
+            settings.on_reset, num_ranks, self._start_over, has_peers=has_peers
+        )
         self._vllm_config = vllm_config
         self._cache = cache
         self._settings = settings
@@ -192,8 +195,8 @@ class PoolScheduler:
             plan.older_fingerprints = self._workers.older_fingerprints
             plan.visits = self._advisor.take_visits()
             self._inflight.send_with(plan)
-            self._num_empty_steps = 0 if scheduled else self._num_empty_steps + 1
-            plan.engine_is_idle = self._num_empty_steps > self._max_empty_steps_while_busy()
+        self._num_empty_steps = 0 if scheduled else self._num_empty_steps + 1
+        plan.engine_is_idle = self._num_empty_steps > self._max_empty_steps_while_busy()
         return plan
 
     def on_request_finished(self, request: Request) -> dict[str, Any] | None:

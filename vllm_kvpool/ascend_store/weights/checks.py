@@ -26,7 +26,7 @@ class WeightChecks:
         self._num_steps = 0  # that have asked for the check
         self._first_step_at = 0.0
         self._has_run_in_doubt = False
-        self._follows_call = False
+        self.follows_call = False  # to the workers, with no step since
 
     @property
     def is_open(self) -> bool:
@@ -36,11 +36,6 @@ class WeightChecks:
     def weights(self) -> Weights | None:
         """None while a check is open."""
         return None if self.is_open else self.last_known
-
-    @property
-    def is_worth_empty_steps(self) -> bool:
-        """Not after a worker call: a trainer makes hundreds in a row, and then a reset."""
-        return self.is_open and not self._follows_call
 
     def makes_wait(self, *, is_handoff: bool) -> bool:
         """Whether a request should wait for the check, rather than run without the pool."""
@@ -57,7 +52,7 @@ class WeightChecks:
         self._answers.clear()
         self._num_steps = 0
         self._has_run_in_doubt = False
-        self._follows_call = follows_call
+        self.follows_call = follows_call
 
     def ask_in_step(self, *, runs_model: bool) -> WeightsCheck | None:
         if not self.is_open:
@@ -66,7 +61,7 @@ class WeightChecks:
             self._first_step_at = time.monotonic()
         self._num_steps += 1
         self._has_run_in_doubt |= runs_model
-        self._follows_call = False
+        self.follows_call = False
         return self._check
 
     def on_report(self, report: Report) -> None:

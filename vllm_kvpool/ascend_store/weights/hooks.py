@@ -20,7 +20,8 @@ _HARMLESS = frozenset(
     profile_prefill_latency set_metrics_level get_supported_tasks get_model_inspection
     get_kv_connector_handshake_metadata notify_kv_cache_ready set_kv_cache_reclaimable
     extend_kv_cache update_max_model_len save_sharded_state compute_weight_checksums
-    has_incomplete_weight_update supports_draft_weight_updates""".split()  # noqa: SIM905
+    has_incomplete_weight_update supports_draft_weight_updates get_encoder_timing_stats
+    save_tensorized_model""".split()  # noqa: SIM905
 )
 _STALE_SALT = f"kvpool-stale-{secrets.token_hex(16)}-"  # no client can know it
 

@@ -20,8 +20,8 @@ from vllm_kvpool.memory.device import Device
 PIECE_BYTES = 8 << 20
 MAX_THREADS = 8
 # Hosts keep rearranged weights as plain attributes, such as `w13_weight_list`, `W_UK_T` and
-# `wd_qkv`, beside buffers that each step overwrites.
-_WEIGHT_NAME = re.compile(r"weight|^w.?_", re.IGNORECASE)
+# `wd_qkv`, beside buffers that each step overwrites. The slots for adapters are no base weights.
+_WEIGHT_NAME = re.compile(r"(?!.*(lora|_stacked$))(.*weight|w.?_)", re.IGNORECASE)
 _PACKED = "kvpool_packed_digest"
 
 
@@ -76,7 +76,7 @@ def _own_weights(module: Any) -> dict[str, Any]:
             weights[name] = buffer
     attention_kernels = getattr(getattr(module, "impl", None), "__dict__", {})
     for name, value in (vars(module) | attention_kernels).items():
-        if _WEIGHT_NAME.search(name):
+        if _WEIGHT_NAME.match(name):
             for index, item in enumerate(value if isinstance(value, list | tuple) else [value]):
                 if isinstance(item, torch.Tensor):
                     weights[f"{name} {index}"] = item

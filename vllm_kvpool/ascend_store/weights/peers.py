@@ -27,15 +27,16 @@ class Peers:
         """vLLM makes the engines of a model with no experts independent, each of size 1."""
         return bool(parallel_config.data_parallel_size > 1 and torch.distributed.is_initialized())
 
-    def post(self, weights: Weights, num_calls: int) -> None:
+    def post(self, weights: Weights | None, num_calls: int) -> None:
+        """None while this rank checks them."""
         self._store.set(self._own_key, json.dumps([num_calls, weights]))
 
-    def read(self, num_calls: int) -> Weights | None:
-        """The weights of all. None until each has checked its own after as many worker calls."""
+    def read(self, min_calls: int) -> Weights | None:
+        """The weights of all. None until each has checked its own after so many worker calls."""
         if not self._store.check(self._keys):
             return None
         posts = [json.loads(self._store.get(key)) for key in self._keys]
-        if any(their_calls < num_calls for their_calls, _ in posts):
+        if any(weights is None or num_calls < min_calls for num_calls, weights in posts):
             return None
         return Weights.together([Weights(*weights) for _, weights in posts])
 

@@ -18,11 +18,11 @@ from vllm_kvpool.memory.device import Device
 
 logger = logging.getLogger("vllm.kvpool")
 
-# How long a step works on a check. An empty step holds up only a request that has yet to arrive.
+# How long a step works on a check. An idle engine holds up only a request that has yet to arrive.
 BUSY_STEP_S = 0.01
-EMPTY_STEP_S = 0.05
+IDLE_STEP_S = 0.05
 POLL_S = 0.005
-MAX_PEER_WAIT_S = 600.0
+PEERS_CALL_S = 60.0
 
 _Progress = Literal["working", "waiting"]
 
@@ -37,7 +37,10 @@ class RankWeights:
         self._device = device
         self._rank = rank
         self._worker = find_worker()
-        self._checkpoint = fingerprint.weight_parts(vllm_config)
+        parallel = vllm_config.parallel_config
+        stage = rank * parallel.pipeline_parallel_size // parallel.world_size
+        is_last_stage = stage == parallel.pipeline_parallel_size - 1
+        self._checkpoint = fingerprint.weight_parts(vllm_config, is_last_stage=is_last_stage)
         self._digest_as_loaded = ""
         self._check: WeightsCheck | None = None  # the latest that was asked for
         self._answering: Iterator[Weights | _Progress] | None = None  # until its answer
@@ -53,23 +56,24 @@ class RankWeights:
         if self._settings.hands_off:  # no other engine could take its first requests' KV
             self._checkpoint.result()
         self.begin_step(FIRST_CHECK)
-        self.work(report, runs_model=True)
+        self.work(report, is_idle=False)
 
     def begin_step(self, check: WeightsCheck | None) -> None:
         if check and check != self._check:
             self._check = check
-            self._answering = self._answer(check)
+            has_peers = Peers.exist(self._vllm_config.parallel_config)
+            self._answering = self._answer_with_peers(check) if has_peers else self._answer(check)
             self.were_written = False
 
-    def work(self, report: Report, *, runs_model: bool) -> None:
+    def work(self, report: Report, *, is_idle: bool) -> None:
         """Do one step's share of the check. Once it has its answer, that goes in `report`."""
-        deadline = time.monotonic() + (BUSY_STEP_S if runs_model else EMPTY_STEP_S)
+        deadline = time.monotonic() + (IDLE_STEP_S if is_idle else BUSY_STEP_S)
         while self._check and self._answering and not (self.were_written or self._are_asleep):
             progress = next(self._answering)
             if isinstance(progress, Weights):
                 report.weights[self._rank] = (self._check.id, progress)
                 self._answering = None
-            elif time.monotonic() >= deadline or (progress == "waiting" and runs_model):
+            elif time.monotonic() >= deadline or (progress == "waiting" and not is_idle):
                 return
             elif progress == "waiting":
                 time.sleep(POLL_S)
@@ -89,20 +93,20 @@ class RankWeights:
             parts = {name: part for name, part in found.items() if part}
             if parts == found:
                 weights = weights._replace(parts=parts)
-        yield from self._with_peers(weights, check.num_calls)
+        yield weights
 
-    def _with_peers(self, own: Weights, num_calls: int) -> Iterator[Weights | _Progress]:
-        parallel = self._vllm_config.parallel_config
-        if not Peers.exist(parallel):
-            yield own
-            return
-        peers = Peers(parallel)
-        peers.post(own, num_calls)
-        deadline = time.monotonic() + MAX_PEER_WAIT_S
-        while time.monotonic() < deadline:
-            yield peers.read(num_calls) or "waiting"
-        cause = "the engines whose experts it uses have not checked their weights; reset them all"
-        yield Weights.named_by_digest(_unknown_digest(cause), are_as_loaded=False)
+    def _answer_with_peers(self, check: WeightsCheck) -> Iterator[Weights | _Progress]:
+        peers = Peers(self._vllm_config.parallel_config)
+        peers.post(None, check.num_calls)
+        for progress in self._answer(check):
+            if isinstance(progress, Weights):
+                peers.post(progress, check.num_calls)
+            else:
+                yield progress
+        # A call that has not reached a peer by then was for this engine alone.
+        deadline = time.monotonic() + PEERS_CALL_S
+        while True:
+            yield peers.read(check.num_calls if time.monotonic() < deadline else 0) or "waiting"
 
     def _digest(self) -> Iterator[str | None]:
         """Yields None after each piece, and last the digest of the live weights."""
@@ -111,7 +115,12 @@ class RankWeights:
             while True:
                 yield digest.advance()
         except (AttributeError, RuntimeError) as error:  # the host's model, or its driver
-            yield _unknown_digest(f"they cannot be read ({error})")
+            logger.warning(
+                "kvpool cannot read this rank's weights (%s), so after a reset the engine shares "
+                'with no other. If they never change, set "on_reset": "keep"',
+                error,
+            )
+            yield secrets.token_hex(16)
 
     def _watch_worker(self) -> None:
         """A trainer in this process can reach the model and the worker past the engine core."""
@@ -151,12 +160,3 @@ def _call_before(owner: Any, name: str, listener: Callable[..., None]) -> None:
             return method(*args, **kwargs)
 
         setattr(owner, name, tell_and_call)
-
-
-def _unknown_digest(cause: str) -> str:
-    logger.warning(
-        "kvpool cannot tell whether this rank's weights change, since %s. After a reset, the "
-        'engine shares with no other. If they never change, set "on_reset": "keep"',
-        cause,
-    )
-    return secrets.token_hex(16)

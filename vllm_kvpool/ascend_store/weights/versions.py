@@ -30,7 +30,16 @@ class WeightVersions:
     """Follows one engine's weights. It calls `start_over` whenever the requests that are in the
     engine may have KV of other weights, or must have other keys."""
 
-    def __init__(self, on_reset: OnReset, num_ranks: int, start_over: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        on_reset: OnReset,
+        num_ranks: int,
+        start_over: Callable[[], None],
+        *,
+        has_peers: bool = False,
+    ) -> None:
+        """Peers are the engines that share experts with this one."""
+        self._has_peers = has_peers
         self.checks = WeightChecks(num_ranks, self._drop_cached_kv)
         self._policy = on_reset
         self._start_over = start_over
@@ -64,7 +73,10 @@ class WeightVersions:
 
     @property
     def needs_empty_steps(self) -> bool:
-        return self.checks.is_worth_empty_steps and not self._is_sleeping
+        """Not after a worker call, unless a peer may wait for the answer. A trainer makes hundreds
+        of calls in a row, and then a reset."""
+        is_due = self.checks.is_open and (self._has_peers or not self.checks.follows_call)
+        return is_due and not self._is_sleeping
 
     def ask_in_step(self, *, runs_model: bool) -> WeightsCheck | None:
         """A pause can let requests run to their end. The weights are then still there."""

@@ -225,7 +225,7 @@ class Worker:
         report = self._report
         self._report = Report()
         if self._plan.weights_check:
-            self._weights.work(report, runs_model=self._plan.runs_model)
+            self._weights.work(report, is_idle=self._plan.engine_is_idle)
         report.weights_were_written = self._weights.were_written
         state = self._store.health
         if state is not self._reported_state or state is StoreState.DOWN:

@@ -49,7 +49,7 @@ def slow_checks(monkeypatch):
     obstacles, advance = [], live.LiveDigest.advance
     monkeypatch.setattr(live.LiveDigest, "advance", lambda it: None if obstacles else advance(it))
     monkeypatch.setattr(rank, "BUSY_STEP_S", 0)
-    monkeypatch.setattr(rank, "EMPTY_STEP_S", 0)
+    monkeypatch.setattr(rank, "IDLE_STEP_S", 0)
     return obstacles
 
 
@@ -149,8 +149,8 @@ def test_an_engine_serves_before_its_checkpoint_is_digested_and_then_shares(worl
     other, digest = world.start(), concurrent.futures.Future()
     parts = fingerprint.weight_parts(other.config).result()
     assert hits(world, other) == [0]
-    monkeypatch.setattr(fingerprint, "weight_parts", lambda _: digest)
-    monkeypatch.setattr(rank, "EMPTY_STEP_S", 0)
+    monkeypatch.setattr(fingerprint, "weight_parts", lambda *_, **__: digest)
+    monkeypatch.setattr(rank, "IDLE_STEP_S", 0)
     engine = world.start()
     assert answer(world, engine, ASK) == 0
     digest.set_result(parts)
@@ -161,6 +161,13 @@ def test_an_engine_serves_before_its_checkpoint_is_digested_and_then_shares(worl
 def test_weights_that_no_files_name_are_named_by_their_digest(world, monkeypatch):
     digest = concurrent.futures.Future()
     digest.set_result({"weights": None})
-    monkeypatch.setattr(fingerprint, "weight_parts", lambda _: digest)
+    monkeypatch.setattr(fingerprint, "weight_parts", lambda *_, **__: digest)
     first, second, replaced = world.start(), world.start(), world.start(Model(weights=7))
     assert hits(world, first, second, replaced) == [0, 20, 0]
+
+
+def test_a_pipeline_whose_last_stage_has_the_drafter_shares_with_one_stage(world):
+    model = Model(speculation="mtp")
+    pipeline = world.start(model, role="kv_producer", pp=2)
+    whole = world.start(model, role="kv_consumer", options={"prefill_pp_size": 2})
+    assert world.serve(whole, prefill(world, pipeline)).cached >= 20

@@ -58,7 +58,7 @@ def write_index(folder, places):
 class Rank:
     """Begins its start-up. It asks vLLM's own loader which files to read."""
 
-    def __init__(self, source, load_format="auto", draft=None, **load):
+    def __init__(self, source, load_format="auto", draft=None, has_plugin=True, **load):
         model = functools.partial(SimpleNamespace, revision=None, quantization=None)
         drafter = draft and SimpleNamespace(
             draft_model_config=model(model=str(draft)), draft_load_config=None
@@ -69,7 +69,8 @@ class Rank:
             speculative_config=drafter,
             instance_id=str(time.time_ns()),
         )
-        fingerprint.begin(self.config)
+        if has_plugin:
+            fingerprint.begin(self.config)
 
     def load(self, source=None, subfolder=None):
         loader = default_loader.DefaultModelLoader(self.config.load_config)
@@ -230,13 +231,10 @@ def test_files_say_nothing_of_a_loader_that_may_not_read_them(tmp_path, load_for
     assert Rank(saved(tmp_path), load_format).parts() == {"weights": None}
 
 
-def test_files_say_nothing_if_they_are_elsewhere_cut_or_were_not_seen_before_the_load(tmp_path):
+def test_files_say_nothing_if_they_are_elsewhere_or_cut(tmp_path):
     assert Rank(tmp_path / "absent", "runai_streamer").weights() is None
     assert Rank(tmp_path).weights() is None
-    rank = Rank(saved(tmp_path))
-    rank.config.model_config = SimpleNamespace(model=str(tmp_path))  # as if it had not begun
-    assert rank.weights() is None
-    os.truncate(file := tmp_path / "model.safetensors", file.stat().st_size - 1)
+    os.truncate(file := saved(tmp_path) / "model.safetensors", file.stat().st_size - 1)
     assert Rank(tmp_path).load().weights() is None
 
 
@@ -360,3 +358,20 @@ def test_another_loader_may_download_but_not_follow_a_new_revision(tmp_path, ord
     assert early.weights() == ordinary
     saved(fetch_config("2" * 40), tensors(1))
     assert late.weights() is None
+
+
+def test_without_the_plugin_a_checkpoint_has_the_same_digest_unless_it_is_newer(tmp_path):
+    folder = saved(tmp_path)
+    time.sleep(0.02)  # past a tick of the filesystem's clock
+    assert Rank(folder, has_plugin=False).weights() == digest(folder)
+    rank = Rank(folder, has_plugin=False)
+    time.sleep(0.02)
+    next(folder.glob("*.safetensors")).touch()
+    assert rank.weights() is None
+
+
+def test_only_the_last_stage_names_the_drafter(tmp_path):
+    folder = saved(tmp_path)
+    first_stage = Rank(folder, draft="org/not-downloaded").load()
+    parts = fingerprint.weight_parts(first_stage.config, is_last_stage=False).result(60)
+    assert parts == {"weights": digest(folder)}

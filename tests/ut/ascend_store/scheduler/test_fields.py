@@ -177,3 +177,19 @@ def test_a_hash_that_one_client_has_used_as_a_name_is_not_trusted_from_the_next(
         return intake.read(request).named_media
 
     assert [named_media(), named_media(1), named_media()] == [set(), {1}, {1}]
+
+
+@pytest.mark.parametrize("headers", [None, {"traceparent": "00-1-2-01"}])
+def test_the_note_leaves_the_trace_headers_and_serves_each_pool_and_each_later_read(headers):
+    request = Request("r", [1], SamplingParams(), None, trace_headers=headers)
+    attach_note(request, Note(NOW_S, {"kvpool_ttl_s": 60}))
+    first, second = (Intake(config.parse({}), Recorder(), has_frontend=True) for _ in range(2))
+    assert [pool.read(request).fields for pool in (first, second, first)] == [Fields(ttl_s=60)] * 3
+    assert request.trace_headers == headers
+
+
+def test_a_request_that_is_read_again_is_counted_once():
+    request = Request("r", [1], SamplingParams(extra_args={"kvpool_pin_s": "soon"}), None)
+    intake = Intake(config.parse({}), recorder := Recorder(), has_frontend=True)
+    assert intake.read(request) == intake.read(request)
+    assert recorder.take() == {"bad_fields|kvpool_pin_s": [1], **UNCHECKED}

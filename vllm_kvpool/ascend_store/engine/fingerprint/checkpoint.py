@@ -100,11 +100,17 @@ class Checkpoint:
         choices = [self._choices(guide, files, hasher) for guide in guides]
         return digest(entries, [each for each in choices if each]).hex()[:32]
 
-    def find_change(self) -> Path | None:
-        """A file that counts, or a link or folder on the way to one, that is not as it was."""
+    def find_change(self, since_ns: int | None = None) -> Path | None:
+        """A file that counts, or a link or folder on the way to one, that is not as it was.
+
+        `since_ns` also covers the time before this object was made, if the clocks agree.
+        """
         files, guides = self._files_and_guides()
         steps = dict.fromkeys(step for file in files + guides for step in _steps_to(file))
-        return next(filter(self._has_changed, steps), None)
+        for step in steps:
+            if self._has_changed(step) or (since_ns is not None and _is_newer(step, since_ns)):
+                return step
+        return None
 
     def _files_and_guides(self) -> tuple[list[Path], list[Path]]:
         """The weight files, the loader's first, and the files that say how to read them."""
@@ -159,6 +165,12 @@ class Checkpoint:
         # A new entry sets both of a folder's times. A move, even away and back, sets only ctime.
         was_moved = now.st_ctime_ns not in (before.st_ctime_ns, now.st_mtime_ns)
         return was_moved or now.st_ino != before.st_ino
+
+
+def _is_newer(path: Path, since_ns: int) -> bool:
+    status = path.lstat()
+    has_new_entry = stat.S_ISDIR(status.st_mode) and status.st_mtime_ns == status.st_ctime_ns
+    return status.st_ctime_ns >= since_ns and not has_new_entry
 
 
 def _status(path: Path) -> _Status:

@@ -41,11 +41,16 @@ _begun: dict[int, _Begun] = {}  # by that id
 
 def begin(vllm_config: Any) -> None:
     """Call on each worker before the weights load. A second call before that does nothing."""
-    model = vllm_config.model_config
-    earlier = _begun.get(id(model))
+    earlier = _begun.get(id(vllm_config.model_config))
     if earlier is None or earlier.weights.result is not None:
-        weights = StartUp(vllm_config, draft_model(vllm_config))
-        _begun[id(model)] = _Begun(model, weights, _code_parts(vllm_config), _recipe(vllm_config))
+        _begin(vllm_config, is_late=False)
+
+
+def _begin(vllm_config: Any, *, is_late: bool) -> _Begun:
+    model = vllm_config.model_config
+    weights = StartUp(vllm_config, draft_model(vllm_config), is_late=is_late)
+    _begun[id(model)] = _Begun(model, weights, _code_parts(vllm_config), _recipe(vllm_config))
+    return _begun[id(model)]
 
 
 def files_have_changed(vllm_config: Any) -> bool:
@@ -54,17 +59,13 @@ def files_have_changed(vllm_config: Any) -> bool:
     return begun is not None and begun.weights.files_have_changed()
 
 
-def weight_parts(vllm_config: Any) -> Future[WeightParts]:
-    """The parts `weights` and, with a drafter, `draft`. Call after the weights have loaded.
+def weight_parts(vllm_config: Any, *, is_last_stage: bool = True) -> Future[WeightParts]:
+    """The parts `weights` and, where a drafter is loaded, `draft`. Call after the load.
 
     None stands for weights of which the files cannot say what this rank has loaded.
     """
-    if begun := _begun.get(id(vllm_config.model_config)):
-        return begun.weights.finish()
-    future: Future[WeightParts] = Future()
-    names = ("weights", "draft") if draft_model(vllm_config) else ("weights",)
-    future.set_result(dict.fromkeys(names))
-    return future
+    begun = _begun.get(id(vllm_config.model_config)) or _begin(vllm_config, is_late=True)
+    return begun.weights.finish(has_drafter=is_last_stage)
 
 
 def fingerprint_parts(vllm_config: Any, settings: Settings, rank: int = 0) -> dict[str, str]:

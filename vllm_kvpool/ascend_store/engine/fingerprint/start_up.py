@@ -30,13 +30,15 @@ _READ_FILES = (*_DEFAULT_LOADER, *_BY_RANK, "runai_streamer", "bitsandbytes", "g
 class _Model:
     """The model or its drafter, and the checkpoints that it is loaded from."""
 
-    def __init__(self, config: Any, load_config: Any) -> None:
+    def __init__(self, config: Any, load_config: Any, unwatched_since_ns: int | None) -> None:
+        self._unwatched_since_ns = unwatched_since_ns
         self.source = str(getattr(config, "model_weights", "") or config.model)
         self._revision, self._load_config = config.revision, load_config
         self._format = load_config.load_format
         self._checkpoints: dict[Path, Checkpoint] = {}
         # Only the default loader tells where a download has gone.
-        self._must_locate = os.path.exists(self.source) or self._format not in _DEFAULT_LOADER
+        is_told = self._format in _DEFAULT_LOADER and unwatched_since_ns is None
+        self._must_locate = os.path.exists(self.source) or not is_told
         self.reads_files = self._format in _READ_FILES
         if self.reads_files and self._must_locate:
             with suppress(Exception):  # `digest` meets it again
@@ -73,7 +75,8 @@ class _Model:
         try:
             if self._checkpoints and self._must_locate and self._locate() not in self._checkpoints:
                 return "the revision"
-            changes = (checkpoint.find_change() for checkpoint in self._checkpoints.values())
+            since_ns = self._unwatched_since_ns
+            changes = (each.find_change(since_ns) for each in self._checkpoints.values())
             return next(filter(None, changes), None)
         except Exception:  # they could be found before
             return self.source
@@ -86,14 +89,16 @@ class StartUp:
     """One rank's load, from before it begins. Its work runs in order, on threads that keep no
     process alive."""
 
-    def __init__(self, vllm_config: Any, draft: Any) -> None:
-        self._model = _Model(vllm_config.model_config, vllm_config.load_config)
+    def __init__(self, vllm_config: Any, draft: Any, *, is_late: bool) -> None:
+        """Without the plugin, this `is_late`: the connector is built only after the load."""
+        since_ns = _start_time_ns(vllm_config) if is_late else None
+        self._model = _Model(vllm_config.model_config, vllm_config.load_config, since_ns)
         self._parts = {"weights": self._model}
         if draft is not None:
             own_load_config = vllm_config.speculative_config.draft_load_config
             is_apart = own_load_config or draft.model != vllm_config.model_config.model
             load_config = own_load_config or vllm_config.load_config
-            self._parts["draft"] = _Model(draft, load_config) if is_apart else self._model
+            self._parts["draft"] = _Model(draft, load_config, since_ns) if is_apart else self._model
         self._hasher = Hasher(vllm_config.instance_id)
         self._last_thread: threading.Thread | None = None
         self.result: Future[WeightParts] | None = None  # until the load has ended
@@ -111,8 +116,10 @@ class StartUp:
                 each.checkpoint(source, folder).will_load(files)
             self._then(functools.partial(self._hash_ahead, files))
 
-    def finish(self) -> Future[WeightParts]:
+    def finish(self, *, has_drafter: bool) -> Future[WeightParts]:
         if self.result is None:
+            if not has_drafter:
+                self._parts.pop("draft", None)
             result = self.result = Future()
             if self._reads_files():
                 self._then(lambda: result.set_result(self._digests()))
@@ -152,6 +159,12 @@ class StartUp:
 
         self._last_thread = threading.Thread(target=run, name="kvpool-weights", daemon=True)
         self._last_thread.start()
+
+
+def _start_time_ns(vllm_config: Any) -> int:
+    """vLLM's id for an engine starts with the time at which its config was made."""
+    digits = re.match(r"\d{18,}", vllm_config.instance_id)
+    return int(digits[0]) if digits else 0
 
 
 def _loaders_order(file: Path) -> list[str | int]:
