@@ -1,9 +1,12 @@
 """Finds out which weights the ranks have: at start-up, and whenever they may have changed."""
 
+import logging
 import time
 from collections.abc import Callable
 
 from vllm_kvpool.ascend_store.messages import FIRST_CHECK, Report, Weights, WeightsCheck
+
+logger = logging.getLogger("vllm.kvpool")
 
 # Requests wait for this many steps of a check, and this long, before they run without the pool.
 MIN_WAIT_STEPS = 16
@@ -83,5 +86,9 @@ class WeightChecks:
         self.last_known = weights
         self._has_run_in_doubt = False
         are_same = weights == before if before else weights.are_as_loaded
+        if self._check != FIRST_CHECK:
+            seconds = time.monotonic() - self._first_step_at
+            result = "unchanged" if are_same else "changed"
+            logger.info("kvpool has checked the weights in %.2f s: %s", seconds, result)
         if not are_same:
             self._on_change()

@@ -15,6 +15,7 @@ PATIENCE_S = 120
 TOP_TOKENS = 20  # the most that vLLM gives by default
 # What a router sends to a prefiller.
 FOR_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
+_CHECKED = "kvpool has checked the weights"
 _BUSY = ("vllm:kvpool_held_blocks", "vllm:kv_cache_usage_perc", "vllm:num_requests_running")
 
 
@@ -30,6 +31,7 @@ class Answer:
 
 class Engine(servers.Engine):
     start_timeout_s = 3600  # a large model takes long to load, and to capture its graphs
+    num_weight_checks = 0  # that follow a reset: one for each DP rank, or none
 
     def ask(self, prompt: Prompt, transfer_params: Any = None, *, logprobs: bool = True) -> Answer:
         body = {
@@ -86,7 +88,15 @@ class Engine(servers.Engine):
         """Empty the engine's own prefix cache. Never ask this to reset the connector too:
         vllm-ascend's would remove every object of a Mooncake pool."""
         self.settle()
-        self.post("/reset_prefix_cache")
+        self.post_and_await_checks("/reset_prefix_cache")
+
+    def post_and_await_checks(self, path: str) -> None:
+        """Requests miss while the pool checks a large model's weights."""
+        expected = self.output().count(_CHECKED) + self.num_weight_checks
+        self.post(path)
+        wait_until(
+            lambda: self.output().count(_CHECKED) >= expected, "it did not check its weights"
+        )
 
 
 def wait_until(condition: Callable[[], T | None], otherwise: str) -> T:

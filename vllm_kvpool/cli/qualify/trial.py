@@ -174,7 +174,7 @@ class Trial:
                 engine.ask(before)
                 engine.settle()
                 engine.post("/sleep?level=1")
-                engine.post("/wake_up")
+                engine.post_and_await_checks("/wake_up")
                 engine.ask(after)
                 engine.forget()
                 self._answers["sleep"] = {prompt: engine.ask(prompt) for prompt in (before, after)}
@@ -228,6 +228,8 @@ class Trial:
             env = {**env, VISIBLE_DEVICES: share}
         log = self._folder / f"{name}.log"
         engine = Engine(model or self._model, *flags, log=log, kv=kv, env=env)
+        if name in (FIRST, SECOND) and self._pool.settings.on_reset == "isolate":
+            engine.num_weight_checks = self._flags.sizes["DP"]
         self._running[engine] = share
         engine.wait()
         return engine
