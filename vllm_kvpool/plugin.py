@@ -1,5 +1,6 @@
 """The `vllm.general_plugins` entry point. It registers names and hooks, and imports little."""
 
+import copy
 import functools
 import importlib
 import importlib.util
@@ -66,7 +67,34 @@ def register() -> None:
     if _WORKER_MODULE in sys.modules:  # as it is in a process that was started to be a worker
         _hook_workers()
     if _FRONTEND_MODULE in sys.modules:  # an API server may never import the connector by itself
-        importlib.import_module("vllm_kvpool.ascend_store.frontend.install").install()
+        _hook_frontend()
+    else:
+        sys.meta_path.insert(0, _FrontendFinder())
+
+
+def _hook_frontend() -> None:
+    importlib.import_module("vllm_kvpool.ascend_store.frontend.install").install()
+
+
+class _FrontendFinder:
+    """Hooks the frontend once vLLM has imported it. To import it for that would slow every worker,
+    and could bind names that vllm-ascend has yet to patch."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != _FRONTEND_MODULE:
+            return None
+        others = (finder for finder in sys.meta_path if not isinstance(finder, _FrontendFinder))
+        spec: Any = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+        if spec is not None:
+            exec_module = spec.loader.exec_module
+
+            def exec_and_hook(module: Any) -> None:
+                exec_module(module)
+                _hook_frontend()
+
+            spec.loader = copy.copy(spec.loader)  # it may load other modules too
+            spec.loader.exec_module = exec_and_hook
+        return spec
 
 
 def _stand_in_for_ucm_modules(factory: Any) -> None:

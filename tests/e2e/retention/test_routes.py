@@ -43,11 +43,22 @@ class TestAServer:
     @pytest.fixture(scope="class")
     @staticmethod
     def served(class_rig):
-        return start(class_rig, "gqa", "--enable-scale-out", "--no-enable-prompt-tokens-details")
+        flags = ("--enable-scale-out", "--no-enable-prompt-tokens-details")
+        return start(class_rig, "gqa", *flags, env={"VLLM_ENABLE_RESPONSES_API_STORE": "1"})
 
     @pytest.mark.parametrize("route", GENERATING)
     def test_a_route_keeps_its_promises(self, served, route):
         routes.assert_keeps_promises(*served, route)
+
+    def test_a_background_response_keeps_its_terms_after_its_reply(self, served):
+        engine, pool = served
+        before, body = set(pool.keys()), GENERATING["/v1/responses"](prompt(300))
+        body |= {"background": True, "cache_salt": "later", "kvpool_ttl_s": 3600}
+        assert engine.post("/v1/responses", body)["status"] == "queued"
+        eventually(lambda: set(pool.keys()) - before, "it is saved")
+        engine.settle()
+        written = set(pool.keys()) - before
+        assert all(split_expiry(key) and salt_tag("later") in key for key in written)
 
     def test_a_near_miss_saves_nothing_and_is_counted(self, served):
         engine, pool = served
@@ -74,6 +85,10 @@ class TestAServer:
                 routes.assert_refuses_nesting(engine, "/v1/completions", name, depth)
             for route in ("/invocations", "/generative_scoring", "/inference/v1/generate"):
                 routes.assert_refuses_nesting(engine, route, "kv_transfer_params", depth)
+        for route in GENERATING:  # before a stream begins
+            body = GENERATING[route](prompt(9)) | {"stream": True, "cache_salt": 5}
+            status, text = routes.send(engine, route, body)
+            assert status == 400 and "cache_salt is not text" in text, route
         assert engine.complete(prompt(9), 2, kv_transfer_params={"a": [[{"b": 1}]]}).tokens
 
     @pytest.mark.parametrize("salt", [None, "mine"])

@@ -14,6 +14,7 @@ import vllm_ascend
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 NAMES = ("AscendStoreConnector", "MooncakeConnectorStoreV1", "FileStoreConnector")
+FRONTEND = "vllm.v1.engine.input_processor"
 PLUGINS = {point.name: point for point in entry_points(group="vllm.general_plugins")}
 
 vllm_ascend._GLOBAL_PATCH_APPLIED = True  # those patches need torch_npu, and register nothing
@@ -63,6 +64,15 @@ def ownership(order):
     }
 
 
+def check(order):
+    """Nothing here imports the connector."""
+    was_imported = FRONTEND in sys.modules
+    for name in order:
+        PLUGINS[name].load()()
+    init = importlib.import_module(FRONTEND).InputProcessor.__init__
+    return {f"checks, imported {'before' if was_imported else 'after'}": init.__code__.co_name}
+
+
 ORDERS = {
     "ours first": ["kvpool", "ascend_kv_connector", "kvpool"],
     "host first": ["ascend_kv_connector", "kvpool", "kvpool"],
@@ -86,4 +96,7 @@ def in_each_order(probe):
 in_each_order(footprint)
 importlib.import_module("vllm.v1.core.sched.scheduler")  # once, and not in each fork
 in_each_order(ownership)
+in_each_order(check)
+importlib.import_module(FRONTEND)
+in_each_order(check)
 os._exit(0)  # taking vLLM's modules apart is slow

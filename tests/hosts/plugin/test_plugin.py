@@ -66,3 +66,8 @@ def test_registering_loads_no_store_starts_no_thread_and_touches_no_device(regis
     result = registered()
     assert result["modules"] == ["vllm_kvpool", "vllm_kvpool.errors", "vllm_kvpool.plugin"]
     assert result["threads"] == 0
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_requests_are_checked_whenever_the_engine_is_imported(registered, when):
+    assert registered()[f"checks, imported {when}"] == "init_and_check"

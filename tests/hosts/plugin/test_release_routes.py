@@ -59,3 +59,9 @@ def test_run_batch_hands_each_line_to_the_function_that_we_wrap(release):
     )
     text = sources(release, "vllm/entrypoints")
     assert re.search(signature, text) and "await serving_engine_func(request.body)" in text
+
+
+@each_package
+def test_a_background_response_runs_in_a_task_that_we_know_by_its_function(release):
+    text = sources(release, "vllm/entrypoints")
+    assert len(re.findall(r"create_task\(\s+self\._run_background_request", text)) == 2

@@ -27,6 +27,8 @@ def check_requests(processor: Any, engine: object) -> None:
 
 
 def _check(request: Any, call: Call) -> None:
+    if call.refusal:
+        raise routes.RefusalError(call.refusal)
     check_nesting(_free_form_values(request))
     request.cache_salt = request.cache_salt or call.salt or None
     features = request.mm_features or ()

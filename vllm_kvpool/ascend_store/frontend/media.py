@@ -26,6 +26,10 @@ class ClaimedHashes:
     vLLM's caches may hold other media under such a hash, and serve them to a request that has the
     real content. Its KV must not spread. The set has a fixed size, so it may contain a hash that
     was never added: one in 17, after a million.
+
+    Each of those caches needs a set. Only an API server sees a request that fills its processor's
+    cache and then fails, or is only rendered. Only the scheduler side sees the requests of all API
+    servers, which share the engine core's caches.
     """
 
     _NUM_BITS = 1 << 24

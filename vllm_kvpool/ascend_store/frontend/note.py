@@ -1,5 +1,6 @@
 """What the check tells the scheduler side of a request."""
 
+import contextlib
 from typing import Any
 
 import msgspec
@@ -12,8 +13,6 @@ _HEADER = "kvpool"
 
 
 class Note(msgspec.Struct, frozen=True, array_like=True):
-    """vLLM repeats it with each of the request's outputs, so it is short."""
-
     arrived_s: float  # when the server received the client's request
     values: Values = {}  # the privacy fields anywhere in its body
     named_media: tuple[int, ...] = ()  # the indexes of the items that vLLM did not hash
@@ -21,12 +20,15 @@ class Note(msgspec.Struct, frozen=True, array_like=True):
     is_complete: bool = True  # false if the body may have had fields that nobody has read
 
 
-def read_note(request: Any) -> Note | None:
-    text = (request.trace_headers or {}).get(_HEADER)
-    try:
-        return msgspec.json.decode(text, type=Note) if text else None
-    except msgspec.MsgspecError:
-        return None
+def take_note(request: Any) -> Note | None:
+    """Moves it out of the headers, which vLLM repeats with each output and takes for a trace's
+    context unless they are empty. The request keeps it, for any other pool of the engine."""
+    if _HEADER in (request.trace_headers or ()):
+        headers = dict(request.trace_headers)
+        with contextlib.suppress(msgspec.MsgspecError):
+            request._kvpool_note = msgspec.json.decode(headers.pop(_HEADER), type=Note)
+        request.trace_headers = headers or None
+    return getattr(request, "_kvpool_note", None)
 
 
 def attach_note(request: Any, note: Note) -> None:

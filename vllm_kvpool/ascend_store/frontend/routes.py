@@ -11,17 +11,28 @@ import time
 from typing import Any
 
 import fastapi
+from vllm.exceptions import VLLMValidationError
 
 from vllm_kvpool.ascend_store.frontend.calls import Call, Items, current_call
 from vllm_kvpool.ascend_store.frontend.nesting import too_deep
 
 _SCOPE_KEY = "kvpool.call"
 _FORM_MEMBER = re.compile(r"\w+\[(.+?)\].*")  # the OpenAI client sends vllm_xargs[kvpool_store]
+# The last one wraps /invocations.
+_VLLM_PACKAGES = ("vllm.", "vllm_ascend.", "model_hosting_container_standards.")
 _BATCH_MODULES = (
     "vllm.entrypoints.launchers.run_batch",
     "vllm.entrypoints.openai.run_batch",  # in older releases
     "__main__",  # either of them, under `python -m`
 )
+
+
+class RefusalError(fastapi.HTTPException, VLLMValidationError, ValueError):
+    """`AsyncLLM` lets only vLLM's own errors through, and any FastAPI app answers this with 400."""
+
+    def __init__(self, message: str) -> None:
+        fastapi.HTTPException.__init__(self, 400, message)
+        VLLMValidationError.__init__(self, message)
 
 
 @functools.cache
@@ -46,6 +57,7 @@ def _watch_apps() -> None:
         call = scope[_SCOPE_KEY] = Call(
             shows_hits=getattr(flags, "enable_prompt_tokens_details", False),
             is_read=scope.get("method") == "GET",
+            is_vllms=False,  # until its route is known
         )
         with call.being_served():
             return await serve(app, scope, receive, send)
@@ -60,17 +72,19 @@ def _watch_bodies() -> None:
     def read(request: Any, body: Items) -> None:
         """Each middleware has a request object of its own. The last body is the route's."""
         if (call := request.scope.get(_SCOPE_KEY)) and "_kvpool_is_read" not in vars(request):
-            try:
-                call.read(body)
-            except ValueError as error:
-                raise fastapi.HTTPException(400, str(error)) from None
+            route = request.scope.get("endpoint")  # a middleware has none yet
+            call.route = getattr(route, "__code__", None)
+            call.is_vllms = str(getattr(route, "__module__", "")).startswith(_VLLM_PACKAGES)
+            call.read(body)
+            if call.refusal and call.is_vllms:  # any other route may never use an engine
+                raise RefusalError(call.refusal)
             request._kvpool_is_read = True
 
     async def parse_and_read_json(request: Any) -> Any:
         try:
             body = await parse_json(request)
         except RecursionError:
-            raise fastapi.HTTPException(400, too_deep("The body")) from None
+            raise RefusalError(too_deep("The body")) from None  # no route could serve it
         if isinstance(body, dict):
             read(request, list(body.items()))
         return body
@@ -95,6 +109,8 @@ def _watch_batches(module: Any) -> None:
 
         async def read_and_handle(body: Any) -> Any:
             call.read(list(body))  # a model's items include those that it does not know
+            if call.refusal:
+                raise ValueError(call.refusal)
             with call.being_served():
                 return await handle(body)
 

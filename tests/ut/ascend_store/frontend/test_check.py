@@ -18,11 +18,12 @@ from vllm.multimodal.parse import ImageProcessorItems
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
 from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.request import Request
 
 from vllm_kvpool.ascend_store.frontend import install, media
 from vllm_kvpool.ascend_store.frontend.check import check_requests
 from vllm_kvpool.ascend_store.frontend.nesting import check_nesting
-from vllm_kvpool.ascend_store.frontend.note import read_note
+from vllm_kvpool.ascend_store.frontend.note import take_note
 
 NOT_STORED = {"kvpool_store": False}
 
@@ -42,7 +43,7 @@ def served():
     async def add_request():
         request = EngineCoreRequest("r", [1], None, SamplingParams(), None, 0, None, None, None)
         processor.assign_request_id(request)
-        requests.append(request)
+        requests.append(Request.from_engine_core_request(request, None))
 
     @app.post("/json")
     async def _json(body: dict):
@@ -83,11 +84,11 @@ def served():
 def test_a_field_and_a_salt_arrive_from_anywhere_in_a_body(served, body):
     before_s = time.time()
     _, request = served("/json", json=body | {"cache_salt": "mine"})
-    note = read_note(request)
+    note = take_note(request)
     assert (note.values, request.cache_salt, note.is_complete) == (NOT_STORED, "mine", True)
     assert before_s <= note.arrived_s <= time.time() and not note.shows_hits
     _, request = served("/json", json={})
-    assert (read_note(request).values, request.cache_salt) == ({}, None)
+    assert (take_note(request).values, request.cache_salt) == ({}, None)
 
 
 @pytest.mark.parametrize(
@@ -100,20 +101,20 @@ def test_a_field_and_a_salt_arrive_from_anywhere_in_a_body(served, body):
 )
 def test_they_arrive_from_the_form_of_an_upload(served, form):
     _, request = served("/form", data=form | {"cache_salt": "mine"}, files={"file": b"sound"})
-    assert (read_note(request).values, request.cache_salt) == (NOT_STORED, "mine")
+    assert (take_note(request).values, request.cache_salt) == (NOT_STORED, "mine")
 
 
 def test_a_pin_gets_no_way_past_a_gateway(served):
-    assert read_note(served("/json", json={"kvpool_pin_s": 9})[1]).values == {}
+    assert take_note(served("/json", json={"kvpool_pin_s": 9})[1]).values == {}
 
 
 def test_a_route_that_parses_its_own_bytes_leaves_the_note_incomplete(served):
-    assert not read_note(served("/bytes", json=NOT_STORED)[1]).is_complete
+    assert not take_note(served("/bytes", json=NOT_STORED)[1]).is_complete
 
 
 def test_so_does_one_that_hands_a_private_request_to_a_task_of_another_context(served):
-    assert not read_note(served("/queue", json=NOT_STORED)[1]).is_complete
-    assert read_note(served("/queue", json={})[1]).is_complete
+    assert take_note(served("/queue", json={})[1]).is_complete
+    assert not take_note(served("/queue", json=NOT_STORED)[1]).is_complete
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import time
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from vllm_kvpool.ascend_store.engine.versions import Request
 from vllm_kvpool.ascend_store.frontend.fields import (
@@ -17,7 +18,7 @@ from vllm_kvpool.ascend_store.frontend.fields import (
     read_values,
 )
 from vllm_kvpool.ascend_store.frontend.media import ClaimedHashes
-from vllm_kvpool.ascend_store.frontend.note import Note, read_note
+from vllm_kvpool.ascend_store.frontend.note import Note, take_note
 from vllm_kvpool.config import Settings
 from vllm_kvpool.format.keys import salt_tag
 from vllm_kvpool.logs import ThrottledWarnings
@@ -66,12 +67,16 @@ class Intake:
         self._has_frontend = has_frontend
         self._claimed = ClaimedHashes()  # through any of the engine's API servers
         self._warnings = ThrottledWarnings()
+        self._terms: WeakKeyDictionary[Request, Terms] = WeakKeyDictionary()
 
     def read(self, request: Request) -> Terms:
-        note = read_note(request) or self._in_place_of_note(request)
-        fields = self._fields(request, note)
-        retention = self._retention(request, fields, _arrival_ms(request, note))
-        return Terms(fields, retention, self._named_media(request, note))
+        """A request is counted once, although it is read again after a change of weights."""
+        if request not in self._terms:
+            note = take_note(request) or self._in_place_of_note(request)
+            fields = self._fields(request, note)
+            retention = self._retention(request, fields, _arrival_ms(request, note))
+            self._terms[request] = Terms(fields, retention, self._named_media(request, note))
+        return self._terms[request]
 
     def _in_place_of_note(self, request: Request) -> Note:
         if not self._has_frontend:
