@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 MAX_BONUS_NS = 1800 * 10**9  # how far a `used_ns` may lie from the last use, either way
 MAX_PINNED_SHARE = 0.25  # of a store's capacity
 MARK_LIFE_MS = 3650 * 24 * 3_600_000  # of what `put_marks` stores
+MARK_PREFIX = "kvpool-mark:"  # starts its keys
 
 
 class Outcome(Enum):
@@ -188,7 +189,10 @@ class Backend(ABC):
         raise NotImplementedError
 
     def clear_matching(self, pattern: str) -> int:
-        """As `clear`, for the keys whose start matches a regular expression."""
+        """As `clear`, for the keys whose start matches a regular expression.
+
+        It raises in place of removing a key whose bytes only a later call could erase.
+        """
         raise NotImplementedError
 
     @property

@@ -38,7 +38,9 @@ def wipe(arena, timeout_s=10):
     arena.backend(timeout_s, serving=False).wipe_leftovers()
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.soak) for n in range(1, 8))]
+)
 def test_after_a_wipe_the_file_has_only_the_stored_objects(arena, seed):
     rng, backend, loans = random.Random(seed), arena.backend(), []
     largest = (300, 20_000, 200_000, 600_000)[seed % 4]  # the first runs out of records
@@ -116,7 +118,8 @@ def test_the_command_waits_for_a_loan_and_fails_if_it_is_kept(arena):
     assert room_of(arena) == bytes(MIB)
 
 
-def test_wipes_beside_saves_end_and_harm_no_object():
+@pytest.mark.parametrize("num_wipes", [3, pytest.param(30, marks=pytest.mark.soak)])
+def test_wipes_beside_saves_end_and_harm_no_object(num_wipes):
     done = threading.Event()
 
     def save(name):
@@ -130,7 +133,7 @@ def test_wipes_beside_saves_end_and_harm_no_object():
         arena.backend()
         savers = [threads.submit(save, name) for name in "ab"]
         try:
-            for _ in range(30):
+            for _ in range(num_wipes):
                 wipe(arena)
         finally:
             done.set()

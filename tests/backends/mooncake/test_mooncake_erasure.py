@@ -63,7 +63,10 @@ def test_a_removal_zeroes_every_replica_and_no_neighbour(pool):
     assert get(pool.backend, names, SIZE) == [OK, ABSENT, OK]
 
 
-@pytest.mark.parametrize(("scope", "expires"), [(["--salt", "a"], False), (["--expired"], True)])
+@pytest.mark.parametrize(
+    ("scope", "expires"),
+    [(["--salt", "a"], False), pytest.param(["--expired"], True, marks=pytest.mark.soak)],
+)
 def test_the_command_leaves_no_byte_under_either_prefix(pool, scope, expires):
     gone = [f"{prefix}{SALTED}{expires}" for prefix in ("kvp1:", "kvp2:")]
     kept = [f"theirs:kvp2:{SALTED}{expires}"]
@@ -104,8 +107,8 @@ def test_an_object_that_another_client_is_removing_is_left_to_it_on_0_3_13(pool)
     assert not held(pool.lenders, ["claimed"])
 
 
-def test_without_a_listing_it_promises_nothing_and_says_what_stays(pool):
-    names = [f"kvp2:{SALTED}unlisted"]
+def test_without_a_listing_it_fails_and_keeps_the_records_for_a_second_run(pool):
+    names, started_ms = [f"kvp2:{SALTED}unlisted"], now_ms()
     assert put(pool.backend, names, SIZE) == [OK]
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -113,7 +116,33 @@ def test_without_a_listing_it_promises_nothing_and_says_what_stays(pool):
         done = kvpool("clear", "--yes", "--salt", "a", env=env)
     assert done.returncode == 1
     assert "stay in the memory" in done.stderr and "Set master_metrics_address" in done.stderr
-    assert pool.backend.exists(names) == [ABSENT] and pool.backend.takes_expiring
+    assert pool.backend.exists(names) == [OK] and pool.backend.takes_expiring
+    (erased_ms,) = marks.read_marks([keys.salt_tag("a")], pool.backend.expiries, keeps_expiry=True)
+    assert erased_ms >= started_ms
+
+    done = kvpool("clear", "--yes", "--salt", "a", env=pool.master.env())
+    assert done.returncode == 0 and "evicted" not in done.stderr
+    assert not held(pool.lenders, names)
+
+
+def test_the_command_warns_of_what_the_master_has_evicted(tmp_path):
+    master = MooncakeMaster(tmp_path, default_kv_lease_ttl=50)
+    with master, closing(connect(master, **SMALL)) as backend:
+        for number in range(20):
+            eventually(lambda n=number: put(backend, [f"kvp2:{SALTED}{n}"], 1 << 20) == [OK])
+        done = kvpool("clear", "--yes", "--salt", "a", env=master.env())
+    assert done.returncode == 0 and "has evicted" in done.stderr
+
+
+@pytest.mark.soak
+def test_an_empty_masters_port_fails_the_command_and_loses_no_record(tmp_path_factory):
+    own, other = (MooncakeMaster(tmp_path_factory.mktemp("master")) for _ in range(2))
+    with own, other, closing(connect(own, **SMALL)) as backend:
+        assert put(backend, names := [f"kvp2:{SALTED}0"]) == [OK]
+        env = own.env(master_metrics_address=f"127.0.0.1:{other.metrics_port}")
+        done = kvpool("clear", "--yes", "--salt", "a", env=env)
+        assert done.returncode == 1 and "Set master_metrics_address" in done.stderr
+        assert backend.exists(names) == [OK]
 
 
 def test_on_ascend_the_command_leaves_a_mark_and_says_what_stays_on_0_3_13(pool):

@@ -12,12 +12,12 @@ from vllm_kvpool.transfer.retention import sweeper
 
 
 def test_a_sweep_removes_a_late_put_and_spares_later_requests(mooncake, rank, monkeypatch):
-    _, backend = mooncake
+    master, backend = mooncake
     monkeypatch.setattr(sweeper, "EVERY_S", 0.05)
     late = set()
     for _ in range(2):  # the second time, the keys name the first erasure
         assert rank.save(Prompt(1, 1, salt="alice")).failure is None
-        late |= COMMANDS.keys()
+        late.update(filter(lambda key: key.startswith("kvp2:"), master.keys()))
         COMMANDS.kvpool("clear", "--yes", "--salt", "alice")
         time.sleep(0.002)
     assert put(backend, sorted(late)) == [OK] * 4
@@ -27,5 +27,5 @@ def test_a_sweep_removes_a_late_put_and_spares_later_requests(mooncake, rank, mo
         rank.save(prompt)
 
     with closing(sweeper.Sweeper(rank.store, rank.recorder, rank.store)):
-        eventually(lambda: late.isdisjoint(COMMANDS.keys()))
+        eventually(lambda: late.isdisjoint(master.keys()))
     assert all(map(rank.hits, kept))

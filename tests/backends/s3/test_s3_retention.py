@@ -8,6 +8,8 @@ from testkit.s3 import Proxy, error_reply
 from testkit.stores.retention import Prompt, in_an_hour
 from testkit.stores.tools import ABSENT, FAILED, OK, put
 from vllm_kvpool.backends.expiry import expiring_key, now_ms
+from vllm_kvpool.format.keys import salt_tag
+from vllm_kvpool.transfer.retention import marks
 
 STEMS = [f"stem{number}" for number in range(20)]
 alone_and_in_tiers = pytest.mark.parametrize("tiers", [["s3"], ["memory", "s3"]], ids="-".join)
@@ -62,6 +64,15 @@ def test_a_pool_with_no_expiring_object_takes_one_listing_to_say_so(bucket):
         assert backend.expiries(STEMS) == [ABSENT] * 20 and len(proxy.take_requests()) == 1
         put(bucket.backend(), [expiring_key(STEMS[0], 7)])
         assert backend.expiries(STEMS) == [7] + [ABSENT] * 19
+
+
+def test_an_erasure_adds_no_listing_and_its_marks_are_found_together(bucket, new_host):
+    new_host("s3").kvpool("clear", "--salt=gone", "--yes")
+    with Proxy(bucket.server.port) as proxy:
+        backend = bucket.backend(AWS_ENDPOINT_URL=proxy.url())
+        assert backend.expiries(STEMS) == [ABSENT] * 20 and len(proxy.take_requests()) == 1
+        tags = [salt_tag("gone"), marks.ANY_SALT]
+        assert all(marks.read_marks(tags, backend.expiries, keeps_expiry=True))
 
 
 def test_a_listing_that_fails_is_no_miss(bucket):

@@ -27,7 +27,7 @@ def hide(bucket, name):
     bucket.server.request("DELETE", f"{bucket.name}/{quote(name)}")
 
 
-def denied(bucket, action):
+def denied(bucket, *actions):
     """The variables of a session that may do all else."""
     sts = botocore.session.Session().create_client(
         "sts",
@@ -37,8 +37,8 @@ def denied(bucket, action):
         aws_secret_access_key=SECRET_KEY,
     )
     rules = [
-        {"Effect": effect, "Action": [name], "Resource": ["arn:aws:s3:::*"]}
-        for effect, name in (("Allow", "s3:*"), ("Deny", action))
+        {"Effect": effect, "Action": names, "Resource": ["arn:aws:s3:::*"]}
+        for effect, names in (("Allow", ["s3:*"]), ("Deny", actions))
     ]
     policy = json.dumps({"Version": "2012-10-17", "Statement": rules})
     reply = sts.assume_role(RoleArn="arn:minio:iam:::role/x", RoleSessionName="xx", Policy=policy)
@@ -134,6 +134,15 @@ def test_a_user_who_may_not_read_the_buckets_settings_finds_out_by_trying(bucket
     engine = connected(bucket, **denied(bucket, "s3:GetBucketVersioning"))
     assert put(engine, ["key"]) == engine.remove(["key"]) == [OK]
     assert engine.takes_expiring and bucket.versions() == []
+
+
+def test_a_reader_who_may_not_try_either_does_not_try_again(bucket):
+    env = denied(bucket, "s3:GetBucketVersioning", "s3:PutObject", "s3:DeleteObject")
+    with Proxy(bucket.server.port) as proxy:
+        reader = connected(bucket, AWS_ENDPOINT_URL=proxy.url(), **env)
+        proxy.take_requests()
+        reader.wipe_leftovers()
+        assert proxy.take_requests() == [] and "AccessDenied" in reader.what_stays()
 
 
 def test_a_refused_listing_of_versions_is_named(bucket):

@@ -18,7 +18,7 @@ from vllm_kvpool.backends._paths import (
     read_folder,
     why_not_a_folder,
 )
-from vllm_kvpool.backends.base import Backend, Context, Entry, History, Outcome, Usage
+from vllm_kvpool.backends.base import MARK_PREFIX, Backend, Context, Entry, History, Outcome, Usage
 from vllm_kvpool.backends.expiry import expiring_key
 from vllm_kvpool.backends.file.capacity import Capacity, read_capacity
 from vllm_kvpool.backends.file.eviction import Evictor, Written
@@ -92,6 +92,7 @@ class FileBackend(Backend):
             while self.warnings:
                 logger.warning("kvpool: %s", self.warnings.pop(0))
             self._join()
+        self.keeps_expiry = self.keeps_expiry and self._evictor.expiry.can_be_kept()
         self._trash = describe_trash(str(nearest_existing(self._folder.tmp)))
         usage = self._evictor.peek()
         self._capacity.follow(usage)
@@ -226,7 +227,8 @@ class FileBackend(Backend):
         return self.put(keys, [value] * len(keys), [time.time_ns()] * len(keys))
 
     def expiries(self, stems: Sequence[str]) -> list[int | Outcome]:
-        if not self._evictor.expiry.is_in_use():
+        has_mark = any(stem.startswith(MARK_PREFIX) for stem in stems)
+        if not (has_mark or self._evictor.expiry.is_in_use()):
             return [Outcome.ABSENT] * len(stems)
         noted = dict(zip(stems, self._evictor.expiry.latest(stems), strict=True))
         keys = {stem: expiring_key(stem, ms) for stem, ms in noted.items() if ms >= 0}
@@ -289,7 +291,6 @@ class FileBackend(Backend):
         try:
             self._folder.make(self._folder.tmp)
             self._folder.repair_access()
-            self.keeps_expiry = self.keeps_expiry and self._evictor.expiry.can_be_kept()
             with self._locked():
                 pass  # which records the capacity
             self._folder.clock.compare()

@@ -4,7 +4,7 @@ ROOT/kvpool-v1/expiry/stems/<bucket>/<stem>   a symbolic link, whose text is the
 ROOT/kvpool-v1/expiry/due/<minute>/<key>      another, for each object that expires in that minute
 
 Both are made before the object, and removed after it. So a killed writer, or a release that knows
-of neither, leaves only links to nothing, which go when they are due.
+of neither, leaves only links to nothing, which go when they are due. A mark has only the first.
 """
 
 import errno
@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from vllm_kvpool import _files
+from vllm_kvpool.backends.base import MARK_PREFIX
 from vllm_kvpool.backends.expiry import NUM_DIGITS, has_expired, split_expiry
 from vllm_kvpool.backends.file.folder import GONE, Folder, bucket_of, list_names
 
@@ -35,6 +36,8 @@ class ExpiryIndex:
     def can_be_kept(self) -> bool:
         """False on a filesystem that has no symbolic links."""
         (path,) = self._folder.temporaries(1)
+        if not os.path.isdir(self._folder.tmp):  # which only a writer makes
+            path = os.path.join(self._folder.root, os.path.basename(path))
         try:
             os.symlink("0", path)
             os.unlink(path)
@@ -43,8 +46,8 @@ class ExpiryIndex:
         return True
 
     def is_in_use(self) -> bool:
-        """False in a folder that has never had an expiring object."""
-        return -_files.exists([self._top])[0] not in GONE
+        """False in a folder that has never had an expiring object, marks aside."""
+        return -_files.exists([self._due])[0] not in GONE
 
     def due(self, as_of_ms: int) -> Iterator[str]:
         """The keys that have expired by then."""
@@ -64,7 +67,8 @@ class ExpiryIndex:
         if (parts := split_expiry(key)) is None:
             return
         stem, expires_ms = parts
-        self._link(self._due_path(key, expires_ms), expires_ms)
+        if not key.startswith(MARK_PREFIX):
+            self._link(self._due_path(key, expires_ms), expires_ms)
         (known_ms,) = self.latest([stem])
         if known_ms < expires_ms:
             with suppress(FileNotFoundError):
@@ -94,5 +98,6 @@ class ExpiryIndex:
             try:
                 os.symlink(str(expires_ms), path)
             except FileNotFoundError:
-                self._folder.make(self._top, self._stems, self._due, os.path.dirname(path))
+                parent = os.path.dirname(path)
+                self._folder.make(self._top, os.path.dirname(parent), parent)
                 os.symlink(str(expires_ms), path)

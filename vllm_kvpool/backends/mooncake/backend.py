@@ -323,6 +323,7 @@ class MooncakeBackend(ZeroCopyBackend):
     def put_marks(self, keys: Sequence[str], value: memoryview) -> list[Outcome]:
         if self._lookups_only:
             return confirm_puts(self, keys, [self._put_without_bytes(key) for key in keys])
+        self._removal.note_marked(keys)
         outcomes = self._put_lasting(keys, [value] * len(keys))
         return self._notes.add(keys, outcomes, self._put_lasting)
 
@@ -421,6 +422,9 @@ class MooncakeBackend(ZeroCopyBackend):
     def usage(self) -> Usage:
         return self._metrics_port.usage()
 
+    def num_evicted(self) -> int:
+        return self._metrics_port.num_evicted()
+
     def expiries(self, stems: Sequence[str]) -> list[int | Outcome]:
         return self._notes.expiries(stems)
 
@@ -445,10 +449,13 @@ class MooncakeBackend(ZeroCopyBackend):
         return self._pins.pin(keys, sizes, until_ms)
 
     def clear(self, prefix: str) -> int:
-        return self.clear_matching(re.sub(r"([^\w:-])", r"\\\1", prefix))
+        return self._clear(self._removal.remove_matching, re.sub(r"([^\w:-])", r"\\\1", prefix))
 
     def clear_matching(self, pattern: str) -> int:
-        count = self._removal.remove_matching(pattern)
+        return self._clear(self._removal.erase_matching, pattern)
+
+    def _clear(self, remove: Callable[[str], int], pattern: str) -> int:
+        count = remove(pattern)
         if self.keeps_expiry:
             self._removal.drop_matching(f"{NOTE_PREFIX}(?:{pattern})")
         return count

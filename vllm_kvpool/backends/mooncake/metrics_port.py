@@ -57,6 +57,10 @@ class MetricsPort:
         """Of the memory that is lent, for all of the master's clients and tenants."""
         return Usage(*self._metrics(["master_allocated_bytes", "master_total_capacity_bytes"]))
 
+    def num_evicted(self) -> int:
+        """The objects of any client, since the master started."""
+        return self._metrics(["master_evicted_key_count"])[0]
+
     def has_disks(self, timeout_s: float | None = None) -> bool:
         """Whether the master or any of its clients copies objects to files."""
         names = ["master_allocated_file_size_bytes", "master_total_file_capacity_bytes"]

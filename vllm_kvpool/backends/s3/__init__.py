@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from itertools import islice, takewhile
 from typing import TypeVar
 
-from vllm_kvpool.backends.base import Backend, Context, Entry, Outcome
+from vllm_kvpool.backends.base import MARK_PREFIX, Backend, Context, Entry, Outcome
 from vllm_kvpool.backends.expiry import NUM_DIGITS, has_expired, now_ms
 from vllm_kvpool.backends.s3 import names
 from vllm_kvpool.backends.s3.batches import Batches
@@ -145,7 +145,8 @@ class S3Backend(Backend):
             found = [int(name[-NUM_DIGITS:]) for name, _ in listed if names.key_of_object(name)]
             return max(found) if found else Outcome.ABSENT
 
-        if len(stems) > 1 and time.monotonic() > self._has_notes_until:
+        are_noted = not any(stem.startswith(MARK_PREFIX) for stem in stems)
+        if len(stems) > 1 and are_noted and time.monotonic() > self._has_notes_until:
             (outcome,) = self._run(self._listings, look_for_notes, 1)
             if outcome is not Outcome.OK:
                 return [outcome] * len(stems)

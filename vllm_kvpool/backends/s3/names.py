@@ -5,6 +5,7 @@ objects/STEM-until-/EXPIRY   one with a time to live, so that one listing finds 
 due/EXP/IRY-STEM             an empty note for each of those, which S3 lists in order of expiry
 """
 
+from vllm_kvpool.backends.base import MARK_PREFIX
 from vllm_kvpool.backends.expiry import MARK, NUM_DIGITS, expiring_key, split_expiry
 
 OBJECTS = "objects"
@@ -29,8 +30,8 @@ def key_of_object(name: str) -> str | None:
 
 
 def note_name(key: str) -> str | None:
-    """None for a key with no time to live."""
-    if (parts := split_expiry(key)) is None:
+    """None for a key with no time to live, and for a mark, whose note would stay for years."""
+    if (parts := split_expiry(key)) is None or key.startswith(MARK_PREFIX):
         return None
     return first_note(parts[1]) + parts[0]
 

@@ -50,7 +50,7 @@ class Versions:
         self._opening = threading.Lock()
         self._client: Any = None
         self._had_none = False  # when it was last asked
-        self._is_settled = False  # versioning can be suspended, but never turned off
+        self._is_settled = False  # by a refusal, or by versioning, which is never turned off
         self.can_purge = False  # the bucket has versions, and has not refused to delete them
         self.what_stays = ""
 
@@ -70,9 +70,11 @@ class Versions:
         except Exception as error:
             if self._had_none and not self.can_purge:
                 return  # an outage is no reason to think that it has begun
+            fault = read_fault(error)
+            self._is_settled = fault.is_mistake  # such as keys that may only read
             self.what_stays = (
                 f"{self._location} may keep what is removed, since the test for versioning failed: "
-                f"{read_fault(error).cause}."
+                f"{fault.cause}."
             )
 
     def hidden(self, prefix: str, end: str | None = None) -> Iterator[list[Version]]:

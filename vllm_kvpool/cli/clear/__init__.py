@@ -55,6 +55,8 @@ def run(args: argparse.Namespace) -> int:
                 clearing.faults.append(what_stays)
             elif what_stays:
                 warn(what_stays)
+            elif scope.promises_erasure(clearing):
+                clearing.warn_of_evicted()
         if not any(clearing.num_removed for clearing in clearings):
             for clearing in clearings:
                 clearing.list_contents()

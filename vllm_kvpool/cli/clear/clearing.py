@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
+from vllm_kvpool.backends.mooncake import MooncakeBackend
 from vllm_kvpool.cli import stats
 from vllm_kvpool.cli._store import Store, printable
 from vllm_kvpool.format import keys
@@ -123,6 +124,17 @@ class Clearing:
 
     def what_stays(self) -> str:
         return self.store.backend.what_stays() if self.is_connected else ""
+
+    def warn_of_evicted(self) -> None:
+        """It is no fault, since nothing can overwrite them, and a full pool always evicts."""
+        if self._has_failed or not isinstance(backend := self.store.backend, MooncakeBackend):
+            return
+        with suppress(NotImplementedError, OSError):
+            if count := self.store.call("usage", backend.num_evicted):
+                warn(
+                    f"{self.where} has evicted {count:,} objects. Their bytes stay in the lent "
+                    "memory until it is reused. To be rid of them, restart the engines that lend."
+                )
 
     def list_contents(self) -> None:
         if not self._has_failed:

@@ -1,8 +1,9 @@
 """Store calls with deadlines, behind the circuit breaker. A fault costs no more than its keys.
 
-lanes.py       threads for each operation, and the calls that are inside the backend
-unreadable.py  the keys that the store lists and could not deliver
-probe.py       the test that tells a sick store from a sick key
+lanes.py          threads for each operation, and the calls that are inside the backend
+unreadable.py     the keys that the store lists and could not deliver
+probe.py          the test that tells a sick store from a sick key
+seen_erasures.py  what outlasts the store's marks
 """
 
 import threading
@@ -22,6 +23,7 @@ from vllm_kvpool.metrics import Metric, Operation, Recorder
 from vllm_kvpool.transfer.breaker import STRIKES_PER_TIMEOUT, Breaker, StoreState
 from vllm_kvpool.transfer.guarded.lanes import Flight, Lane
 from vllm_kvpool.transfer.guarded.probe import SICK, TEST_OBJECT_BYTES, Probe, Scratch
+from vllm_kvpool.transfer.guarded.seen_erasures import SeenErasures
 from vllm_kvpool.transfer.guarded.unreadable import UnreadableKeys
 
 T = TypeVar("T")
@@ -86,6 +88,7 @@ class GuardedStore:
 
     def __init__(self, backend: Backend, recorder: Recorder | None = None) -> None:
         self.backend = backend
+        self.seen_erasures = SeenErasures()
         self._recorder = recorder
         self._lanes = {
             operation: Lane(operation, limit, backend.context.enter_thread)

@@ -18,11 +18,13 @@ def choose_naming(
 ) -> Naming | None:
     """From a request's `pool_prefix`. Only an engine with `migrate_from` has `older` ones.
 
-    For a salt it asks the store about erasures, and gives None if there is no answer.
+    For a salt it asks the store about erasures, and gives None unless every tier answers. One
+    that does not may have a mark for the objects in the others.
+
     """
     erasure = find_erasure(store, salt_tag, deadline)
-    if not erasure.is_known:
+    if not erasure.is_certain:
         return None
-    if older and erasure.allows_older_keys:
+    if older and not erasure.erased_ms:  # release 0.1.0's objects all precede any mark
         return MigratingNaming(store, prefix, erasure, older)
     return Naming(store, prefix, erasure)

@@ -24,9 +24,8 @@ class Erasure(NamedTuple):
     """What the stores say of one salt. The default stands for a request that has none."""
 
     salt_tag: str = ""
-    erased_ms: int = 0  # of its latest erasure that a tier knows of; 0 for none
-    is_known: bool = True  # some tier has answered
-    is_certain: bool = True  # every tier has
+    erased_ms: int = 0  # of its latest erasure that this rank has seen; 0 for none
+    is_certain: bool = True  # every tier has answered
 
     @property
     def tag(self) -> str:
@@ -34,11 +33,6 @@ class Erasure(NamedTuple):
         if not self.erased_ms:
             return self.salt_tag
         return f"{self.salt_tag}-{marks.time_digits(self.erased_ms)}"
-
-    @property
-    def allows_older_keys(self) -> bool:
-        """Whether release 0.1.0's objects may be read, which all precede any mark."""
-        return self.is_certain and not self.erased_ms
 
     def forbids(self, arrived_ms: int) -> bool:
         """Whether a request that arrived then must save nothing."""
@@ -76,7 +70,8 @@ def find_erasures(
     erasures = []
     for salt_tag, *times in zip(salt_tags, *by_tier, strict=True):
         known = [erased_ms for erased_ms in times if erased_ms is not None]
-        erasures.append(Erasure(salt_tag, max(known, default=0), bool(known), known == times))
+        erased_ms = store.seen_erasures.latest(salt_tag, max(known, default=0))
+        erasures.append(Erasure(salt_tag, erased_ms, known == times))
     return erasures
 
 

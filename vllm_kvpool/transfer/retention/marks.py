@@ -7,10 +7,10 @@ time's hexadecimal digits, which `exists` can follow to the latest.
 
 from collections.abc import Callable, Sequence
 
-from vllm_kvpool.backends.base import MARK_LIFE_MS, Outcome
+from vllm_kvpool.backends.base import MARK_LIFE_MS, MARK_PREFIX, Outcome
 from vllm_kvpool.backends.expiry import expiring_key
 
-PREFIX = "kvpool-mark:"
+PREFIX = MARK_PREFIX
 ANY_SALT = "any"  # in place of a salt tag, names the mark of the latest erasure of all
 NUM_DIGITS = 11
 _DIGITS = "0123456789abcdef"

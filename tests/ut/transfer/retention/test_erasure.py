@@ -1,4 +1,6 @@
+import errno
 import logging
+import os
 import time
 from contextlib import ExitStack
 from unittest import mock
@@ -11,11 +13,11 @@ from testkit.stores.tools import eventually
 from vllm_kvpool.backends import Context
 from vllm_kvpool.backends.base import MAX_BONUS_NS
 from vllm_kvpool.backends.expiry import now_ms
-from vllm_kvpool.backends.file import FileBackend
+from vllm_kvpool.backends.file.expiry import ExpiryIndex
 from vllm_kvpool.format import keys
 from vllm_kvpool.transfer import breaker
 from vllm_kvpool.transfer.breaker import StoreState
-from vllm_kvpool.transfer.retention import marks, sweeper
+from vllm_kvpool.transfer.retention import erasure, marks, sweeper
 from vllm_kvpool.transfer.retention.erasure import find_erasure
 from vllm_kvpool.transfer.tiers import Tiers, tier_stores
 
@@ -136,6 +138,11 @@ def test_the_shared_tiers_mark_erases_another_hosts_arena(new_pool, sweep):
     eventually(lambda: not local.keys())
 
 
+def finds(rank, prompt):
+    """Any block, also by a lookup that fails."""
+    return any(map(any, rank.look_up(prompt).present))
+
+
 def take_down(store):
     """Until `is_broken` is taken from its backend."""
     store.backend.is_broken = True
@@ -143,17 +150,46 @@ def take_down(store):
     eventually(lambda: store.state is StoreState.DOWN)
 
 
-def test_what_is_saved_while_the_marks_tier_is_down_goes_after_the_outage(
-    new_pool, tmp_path, sweep
-):
+def test_an_erasure_during_a_tiers_outage_holds_and_is_swept_after_it(new_pool, tmp_path, sweep):
     pool, local, shared = new_pool("file"), new_pool("memory"), Faulty(tmp_path)
-    rank, running = pool.rank(Tiers(Context(), [local.backend(), shared])), Prompt(1, salt=SALT)
+    rank, running = pool.rank(Tiers(Context(), [local.backend(), shared])), Prompt(2, salt=SALT)
+    rank.save(Prompt(1, salt=SALT))
+    saved = local.keys()
     sweep(rank)
     take_down(tier_stores(rank.store)[-1])
     pool.kvpool(*ERASE)
-    assert rank.save(running).failure is None and local.keys()
+    assert not finds(rank, Prompt(1, salt=SALT)) and rank.load(Prompt(1, salt=SALT)).failure
+    assert rank.save(running).failure == "store" and local.keys() == saved
     shared.is_broken = False
     eventually(lambda: not local.keys())
+
+
+@pytest.mark.parametrize("fault", ["outage", "lost marks"])
+def test_a_rank_does_not_forget_an_erasure(new_pool, tmp_path, sweep, fault):
+    pool, local, shared = new_pool("file"), new_pool("memory"), Faulty(tmp_path)
+    rank = pool.rank(Tiers(Context(), [local.backend(), shared]))
+    rank.save(Prompt(1, salt=SALT))
+    pool.kvpool(*ERASE)
+    assert not rank.hits(Prompt(1, salt=SALT))
+    assert find_erasure(rank.store, marks.ANY_SALT).erased_ms
+    if fault == "outage":
+        take_down(tier_stores(rank.store)[-1])
+    else:
+        assert pool.backend().clear(marks.PREFIX) == 2
+    assert local.keys() and not finds(rank, Prompt(1, salt=SALT))
+    sweep(rank)
+    eventually(lambda: not local.keys())
+
+
+def test_a_rank_remembers_only_so_many_erasures(new_pool, monkeypatch):
+    monkeypatch.setattr("vllm_kvpool.transfer.guarded.seen_erasures.MAX_SALTS", 2)
+    pool = new_pool("file")
+    store, tags = pool.rank().store, list(map(keys.salt_tag, "abc"))
+    for salt in "abc":
+        pool.kvpool("clear", "--yes", "--salt", salt)
+    erasure.find_erasures(store, [*tags, keys.salt_tag("never erased")])
+    pool.backend().clear(marks.PREFIX)
+    assert [bool(find_erasure(store, tag).erased_ms) for tag in tags] == [False, True, True]
 
 
 def test_a_removal_that_fails_is_tried_again(new_pool, tmp_path, sweep):
@@ -172,13 +208,20 @@ def test_a_removal_that_fails_is_tried_again(new_pool, tmp_path, sweep):
     eventually(lambda: not pool.keys())
 
 
-def test_a_tier_that_is_down_is_named_and_costs_no_salted_hit(new_pool, tmp_path):
+def test_a_tier_that_is_down_is_named_and_costs_salted_hits_only_meanwhile(
+    new_pool, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(breaker, "FIRST_PAUSE_S", 0.02)
     pool, shared = new_pool("memory"), Faulty(tmp_path)
     rank = pool.rank(Tiers(Context(), [pool.backend(), shared]))
     assert not rank.look_up(Prompt(2)).lacks_tier
+    assert rank.save(Prompt(1, salt=SALT)).failure is None
     take_down(tier_stores(rank.store)[-1])
     assert rank.look_up(Prompt(2)).lacks_tier
-    assert rank.save(Prompt(1, salt=SALT)).failure is None
+    assert rank.save(Prompt(3)).failure is None
+    assert rank.hits(Prompt(3)) and not finds(rank, Prompt(1, salt=SALT))
+    shared.is_broken = False
+    eventually(lambda: finds(rank, Prompt(1, salt=SALT)))
     assert rank.hits(Prompt(1, salt=SALT))
 
 
@@ -209,10 +252,21 @@ def test_a_second_erasure_counts_although_its_clock_is_behind(pool, monkeypatch)
         assert len(list(tier.backend.entries(marks.PREFIX))) == 2
 
 
-def test_a_store_with_no_expiry_is_marked_too(new_pool, monkeypatch):
-    monkeypatch.setattr(FileBackend, "keeps_expiry", False)
+def test_a_mark_does_not_make_a_folder_look_for_expiring_objects(new_pool):
     pool = new_pool("file")
+    pool.kvpool(*ERASE)
+    rank, running = pool.rank(), Prompt(1)
+    with mock.patch.object(ExpiryIndex, "latest", side_effect=AssertionError):
+        assert rank.save(running).failure is None
+    assert find_erasure(rank.store, keys.salt_tag(SALT)).erased_ms
+
+
+def test_a_folder_with_no_symbolic_links_is_marked_too(new_pool, monkeypatch):
+    monkeypatch.setattr(os, "symlink", mock.Mock(side_effect=OSError(errno.EOPNOTSUPP, "no")))
+    pool = new_pool("file")
+    pool.kvpool("clear", "--yes", "--salt", "before any engine")
     rank = pool.rank()
+    assert not rank.store.backend.keeps_expiry
     for _ in range(2):
         running = Prompt(1, salt=SALT)
         assert rank.save(running).failure is None and rank.hits(running)

@@ -201,9 +201,10 @@ def test_a_tier_with_no_expiry_works_on_while_the_one_that_has_it_is_sick(new_po
     pool, sick = new_pool("file"), Faulty(tmp_path / "sick")
     rank = pool.rank(Tiers(Context(), [sick, Forgetful(tmp_path)]))
     sick.expiries = sick.exists = mock.Mock(side_effect=OSError("gone"))
-    assert not rank.hits(Prompt(1, salt="a"))
-    assert rank.save(Prompt(1, salt="a")).failure is None
-    assert rank.hits(Prompt(1, salt="a"))
+    assert not rank.hits(Prompt(1))
+    assert rank.save(Prompt(1)).failure is None
+    assert rank.hits(Prompt(1))
+    assert rank.save(Prompt(1, salt="a")).failure == "store"  # the sick one may have a mark
 
 
 def test_the_checks_before_start_up_and_doctor_refuse_ttl_s_on_such_a_store(tmp_path, monkeypatch):

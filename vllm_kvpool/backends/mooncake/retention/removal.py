@@ -55,6 +55,7 @@ class Removal:
         self._overwriter: overwrite.Overwriter | None = None
         self._checked: deque[Sequence[str]] = deque(maxlen=RECENT_CALLS)
         self._segment = ""  # the name of the memory that this process lends
+        self._signs = [IN_USE_KEY]  # if one exists, an empty listing is not this master's
         self._others_offload = False
         self._why_not_overwritten = ""
         if self._on_ascend:
@@ -106,6 +107,9 @@ class Removal:
             except NotImplementedError as error:
                 self._why_unlisted = str(error)
 
+    def note_marked(self, keys: Sequence[str]) -> None:
+        self._signs = [IN_USE_KEY, *keys]
+
     def note_checked(self, keys: Sequence[str]) -> None:
         """This rank has moved these keys' objects with a checksum, so all of their readers do."""
         if self._on_ascend:
@@ -144,6 +148,12 @@ class Removal:
             self._why_unlisted = str(self._port.unusable("it lists none of this master's objects"))
         return count
 
+    def erase_matching(self, pattern: str) -> int:
+        """As `remove_matching`, but raises and keeps the records while the port is of no use."""
+        if self._overwriter and self._config.tenant_id == "default":
+            return len(self.sweep(pattern))
+        return self.drop_matching(pattern)
+
     def sweep(self, pattern: str) -> list[str]:
         """As `remove_matching`, and gives the keys. It removes nothing that it cannot list, since
         a record that went without its bytes would keep another engine from overwriting them."""
@@ -173,8 +183,8 @@ class Removal:
         try:
             keys, samples = self._port.keys(pattern)
             witnesses = random.sample(samples, min(len(samples), WITNESS_KEYS))
-            is_own = any(map(self._exists, witnesses)) if samples else not self._exists(IN_USE_KEY)
-            if not is_own:
+            has_any = any(map(self._exists, witnesses or self._signs))
+            if has_any != bool(samples):
                 raise self._port.unusable("it lists another master's objects")
         except NotImplementedError as error:
             self._why_unlisted = str(error)
