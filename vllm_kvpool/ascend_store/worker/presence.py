@@ -75,7 +75,8 @@ def find(
     """
     deadline = time.monotonic() + store.timeout("exists").seconds
     if (naming := choose_naming(store, prefix, salt_tag, older, deadline)) is None:
-        why = _why_no_answer(deadline) if store.admits("exists") else "breaker"
+        is_down = _lacks_tier(store) or not store.admits("exists")
+        why = "breaker" if is_down else _why_no_answer(deadline)
         return Presence([b""] * len(groups), why, lacks_tier=_lacks_tier(store))
     if store.backend.is_distant and not is_exact:
         lookup = SampledLookup(naming, deadline, min_life_s)

@@ -20,7 +20,6 @@ def choose_naming(
 
     For a salt it asks the store about erasures, and gives None unless every tier answers. One
     that does not may have a mark for the objects in the others.
-
     """
     erasure = find_erasure(store, salt_tag, deadline)
     if not erasure.is_certain:

@@ -220,6 +220,7 @@ def test_a_tier_that_is_down_is_named_and_costs_salted_hits_only_meanwhile(
     assert rank.look_up(Prompt(2)).lacks_tier
     assert rank.save(Prompt(3)).failure is None
     assert rank.hits(Prompt(3)) and not finds(rank, Prompt(1, salt=SALT))
+    assert rank.look_up(Prompt(1, salt=SALT)).failure == "breaker"  # so no hand-off waits
     shared.is_broken = False
     eventually(lambda: finds(rank, Prompt(1, salt=SALT)))
     assert rank.hits(Prompt(1, salt=SALT))
