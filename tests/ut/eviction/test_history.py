@@ -108,7 +108,9 @@ def test_a_clock_that_went_back_a_little_is_not_taken_for_a_bonus(tmp_path, monk
     put(open_pool(tmp_path, 10), names("old", 10), prefix_times(10))
     set_clock(monkeypatch, -10 * MINUTE_NS)
     monkeypatch.setattr(Clock, "compare", lambda _: None)  # the filesystem's went back too
-    put(open_pool(tmp_path, 10), names("new", 5), prefix_times(5, time.time_ns() - 10 * MINUTE_NS))
+    # But new files do get the real time, and must not be taken for those of a write that has hung.
+    backend = open_pool(tmp_path, 10, transfer_timeout_s=3600)
+    put(backend, names("new", 5), prefix_times(5, time.time_ns() - 10 * MINUTE_NS))
     assert stored(tmp_path) == {*names("old", 5), *names("new", 5)}
 
 
