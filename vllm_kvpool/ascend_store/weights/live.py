@@ -9,6 +9,7 @@ import functools
 import os
 import re
 from collections.abc import Iterator
+from concurrent import futures
 from typing import Any
 
 import torch
@@ -81,7 +82,7 @@ def _own_weights(module: Any) -> dict[str, Any]:
                 if isinstance(item, torch.Tensor):
                     weights[f"{name} {index}"] = item
     if "cpu_linear" in vars(module) and not module.weight.numel():
-        weights["weight"] = getattr(module, _PACKED)  # which raises if the packing went unseen
+        weights["weight"] = getattr(module, _PACKED)  # raises if the packing went unseen
     return weights
 
 
@@ -101,9 +102,13 @@ def digest_before_cpu_packing() -> None:
     pack = utils.dispatch_cpu_unquantized_gemm
 
     def digest_and_pack(layer: Any, remove_weight: bool) -> None:
-        if remove_weight and not layer.weight.is_meta:
-            data = layer.weight.detach().contiguous().view(torch.uint8).numpy()
-            setattr(layer, _PACKED, blake3(data.ravel()).digest())
-        pack(layer, remove_weight)
+        if not remove_weight or layer.weight.is_meta:
+            pack(layer, remove_weight)
+            return
+        data = layer.weight.detach().contiguous().view(torch.uint8).numpy().ravel()
+        with futures.ThreadPoolExecutor(1, initializer=Device().enter_thread) as beside:
+            packed_digest = beside.submit(lambda: blake3(data).digest())
+            pack(layer, remove_weight)
+        setattr(layer, _PACKED, packed_digest.result())
 
     utils.dispatch_cpu_unquantized_gemm = digest_and_pack
