@@ -10,6 +10,7 @@ import os
 import sys
 import textwrap
 import traceback
+from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
@@ -32,6 +33,7 @@ from tests.hosts.launches.described import DescribedModel
 from tests.hosts.launches.verdicts import Verdict
 from vllm_kvpool import plugin
 from vllm_kvpool.ascend_store.connector import AscendStoreConnector
+from vllm_kvpool.ascend_store.engine import fingerprint
 from vllm_kvpool.ascend_store.weights.peers import Peers
 from vllm_kvpool.errors import ConfigError
 
@@ -108,6 +110,11 @@ def start(launch, make_model):
         closing.enter_context(absent.siblings(launch))
         # Only the first data-parallel engine starts, so no other can tell it of its weights.
         closing.enter_context(mock.patch.object(Peers, "exist", return_value=False))
+        # No files are loaded, and the first reports must not depend on when a thread finds that.
+        (no_checkpoint := Future()).set_result({"weights": None})
+        closing.enter_context(
+            mock.patch.object(fingerprint, "weight_parts", return_value=no_checkpoint)
+        )
         connected = closing.enter_context(stores.offline(host.FOLDER.name))
         executor = None
         try:
