@@ -80,9 +80,11 @@ e2e_tools() {
 }
 
 test_tools() {
-    pip install build==1.6.1 greenlet==3.5.6 hypothesis==6.177.3 import-linter==2.18 \
-        kubernetes-validate==1.37.0 matplotlib==3.11.2 mypy==2.5.0 obstore==0.12.1 botocore==1.44.5 \
-        openyuanrong-datasystem==0.8.1 redis==8.2.1 ruff==0.17.8
+    # Release 0.1.0, which some tests run, needs platformdirs.
+    pip install botocore==1.44.5 build==1.6.1 greenlet==3.5.6 hypothesis==6.177.3 \
+        import-linter==2.18 kubernetes-validate==1.37.0 matplotlib==3.11.2 mypy==2.5.0 \
+        obstore==0.12.1 openyuanrong-datasystem==0.8.1 platformdirs==4.16.0 redis==8.2.1 \
+        ruff==0.17.8
     pip install --no-deps memcache-hybrid==1.3.0 memfabric-hybrid==1.3.0
 }
 

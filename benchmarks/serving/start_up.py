@@ -17,7 +17,7 @@ from vllm_kvpool.cli.engines.client import Completion
 from vllm_kvpool.cli.engines.servers import Engine, SmallEngine, connector
 
 PLAIN, FIRST, SECOND = "no connector", "a first start", "a second start"
-ROUNDS = 4
+ROUNDS = 6
 NUM_LAYERS, HEAD_SIZE, NUM_KV_HEADS = 12, 64, 2
 HIDDEN_SIZE, SMOKE_HIDDEN_SIZE = 2048, 256  # the first gives 2.3 GB
 _HASHED = re.compile(r"This rank hashed (\d+) bytes in ([\d.]+) CPU s")

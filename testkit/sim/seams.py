@@ -136,6 +136,7 @@ def install():
     replace_everywhere(versions.worker_rank, _worker_rank)
     replace_everywhere(devices.open_device, lambda *_: LateDevice(Rank.building))
     replace_attribute(rank.fingerprint, "weight_parts", _weight_parts)
+    replace_attribute(rank.Peers, "exist", lambda _: False)  # a data-parallel engine is alone here
     replace_everywhere(rank.find_worker, lambda: Rank.building.worker)
     replace_everywhere(tiers.open_backend, _open_backend)
     assert "cpu" in tensors.FORMATS

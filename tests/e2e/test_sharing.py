@@ -285,9 +285,9 @@ def test_with_no_option_at_all_the_pool_is_a_private_folder_in_the_users_cache(r
     engine = rig.engine(gqa, pool)
     tokens = prompt(engine.block + 1)
     assert [engine.hit(tokens), engine.hit(tokens)] == [0, engine.block]
-    (root,) = pool.folder.iterdir()
+    folders = {folder.name: folder.stat().st_mode & 0o077 for folder in pool.folder.iterdir()}
+    assert folders == {"vllm-kvpool": 0, "vllm-kvpool-digests": 0}
     assert pool.files()
-    assert root.stat().st_mode & 0o077 == 0
 
 
 def test_an_offline_llm_shares_with_a_server_through_the_module_path(rig, gqa):

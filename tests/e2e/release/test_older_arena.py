@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from testkit.commands import kvpool, pool
 from testkit.servers import Arena
 from testkit.stores.tools import OK
@@ -21,6 +23,7 @@ for number in range(200):
 """
 
 
+@pytest.mark.soak
 def test_what_the_release_evicted_is_zeroed_and_what_it_stored_still_hits():
     with Arena("1MB") as arena:
         for turn in ("made", "shared"):  # the second finds the arena as this release left it

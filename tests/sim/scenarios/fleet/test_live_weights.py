@@ -61,7 +61,8 @@ def answer(world, engine, ask):
 
 
 @each("event", EVENTS)
-def test_unchanged_weights_keep_their_keys(world, event):
+def test_unchanged_weights_keep_their_keys(plain_world, event):
+    world = plain_world
     engine, other = world.start(tp=2), world.start()
     assert hits(world, engine) == [0]
     event(world, engine)
@@ -70,7 +71,8 @@ def test_unchanged_weights_keep_their_keys(world, event):
 
 
 @each("event", EVENTS)
-def test_engines_that_were_updated_alike_share_with_each_other_alone(world, event):
+def test_engines_that_were_updated_alike_share_with_each_other_alone(plain_world, event):
+    world = plain_world
     first, second, untouched = (world.start(prefix_cache=True, tp=2) for _ in range(3))
     assert hits(world, first, second) == [0, 20]
     for engine in (first, second):
