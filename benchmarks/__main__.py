@@ -18,11 +18,11 @@ from benchmarks.fleet import Fleet
 from benchmarks.report import Invalid, Table
 from benchmarks.scheduler.compressed import compressed
 from benchmarks.serving import handoff, hits, saving, slow_store, start_up, throughput
-from vllm_kvpool.backends import Context
+from vllm_kvpool.backends import Context, Outcome
 from vllm_kvpool.backends.file import FileBackend
-from vllm_kvpool.cli.bench import replay as replays
 from vllm_kvpool.cli.bench import trace as traces
 from vllm_kvpool.errors import ConfigError
+from vllm_kvpool.transfer.chunks import date_blocks
 
 ON_ENGINES = {
     "ttft": hits.shared_memory,
@@ -196,15 +196,14 @@ def _capacity(result: dict[str, Any], trace: Path, *capacities: int) -> Iterator
         table.limit(side, at_most=15)
     yield table
 
-    requests, num_references, _ = traces.load(trace)
+    requests, num_references, _, block_size = traces.load(trace)
     for row in result["capacities"]:
-        row["file_hit_rate"] = _file_hits(requests, row["blocks"]) / num_references
-        names = {"file": "file_hit_rate", "exact": "hit_rate", "LRU": "ideal_lru_hit_rate"}
+        row["file_hit_rate"] = _file_hits(requests, block_size, row["blocks"]) / num_references
+        names = {"file": "file_hit_rate", "LRU": "hit_rate"}
         rates = {side: 100 * row[name] for side, name in names.items()}
         samples = {side: [rate] for side, rate in rates.items()}
         table = Table(f"Hit rate at {row['blocks']:,} blocks", "%", samples)
         table.check("file - LRU", rates["file"] - rates["LRU"], at_least=-0.3)
-        table.check("file's distance from exact", abs(rates["file"] - rates["exact"]), at_most=1)
         yield table
 
 
@@ -213,12 +212,26 @@ def _children_cpu_s() -> float:
     return times.children_user + times.children_system
 
 
-def _file_hits(requests: list[replays.Request], capacity: int) -> int:
+def _file_hits(requests: list[list[int]], block_size: int, capacity: int) -> int:
+    """With an engine's calls and dates. Each object has one byte, so the capacity counts blocks."""
+    num_hits, one_byte = 0, memoryview(bytearray(1))
     with tempfile.TemporaryDirectory(prefix="kvpool-trace-", dir="/dev/shm") as folder:
         context = Context({"fs_storage_path": folder, "fs_capacity": capacity})
         with closing(FileBackend(context)) as pool:
             pool.connect()
-            return replays.replay(requests, pool, traces.BLOCK_SIZE)
+            for second, blocks in enumerate(requests, start=1):
+                starts = range(0, len(blocks) * block_size, block_size)
+                keys = (f"{block:x}" for block in blocks)
+                dates = dict(zip(keys, date_blocks(second * 10**9, starts), strict=True))
+                found = dict(zip(dates, pool.exists(list(dates)), strict=True))
+                num_hits += [*found.values(), Outcome.ABSENT].index(Outcome.ABSENT)
+                stored = [key for key in dates if found[key] is Outcome.OK]
+                new = [key for key in dates if found[key] is not Outcome.OK]
+                pool.touch(stored, [dates[key] for key in stored])
+                outcomes = pool.put(new, [one_byte] * len(new), [dates[key] for key in new])
+                if set(outcomes) - {Outcome.OK}:
+                    raise Invalid(f"the folder took no more objects: {pool.last_error}")
+    return num_hits
 
 
 if __name__ == "__main__":

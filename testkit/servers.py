@@ -347,7 +347,6 @@ class Arena:
         name = f"test-{uuid.uuid4().hex}"
         self.options = {"backend": "memory", "memory_name": name, "memory_capacity": capacity}
         self.path = Path(SharedFile(name).path)
-        self.history = Path(SharedFile(name).history_path)
         self.env = {}
 
     def backend(self, timeout_s=10, serving=True, **options):
@@ -367,7 +366,6 @@ class Arena:
 
     def __exit__(self, *_):
         self.path.unlink(missing_ok=True)
-        shutil.rmtree(self.history, ignore_errors=True)
 
 
 class RedisServer(Server):

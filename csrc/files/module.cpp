@@ -79,11 +79,6 @@ int set_mtime(const char* path, int64_t ns) {
   return utimensat(AT_FDCWD, path, times, AT_SYMLINK_NOFOLLOW);
 }
 
-bool has_bonus(const struct stat& status) {
-  timespec now;
-  return clock_gettime(CLOCK_REALTIME, &now) == 0 && to_ns(status.st_mtim) > to_ns(now);
-}
-
 int create(const char* path, const Access& access) {
   const auto [mode, owner] = access;
   const int fd = TEMP_FAILURE_RETRY(open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode));
@@ -184,12 +179,9 @@ void stamp(nb::handle paths, const Results& used_ns, const Access& access, bool 
     if (old_ns >= used_ns[i] && !may_lower) return 0;
     if (!keep_mtime) {
       if (!has_note && set_mtime(path, used_ns[i]) == 0) return 0;
-      // The present time is for engines that read no notes, unless it would take a bonus away.
-      // An object that just went needs no note.
-      if ((may_lower || !has_bonus(object)) &&
-          utimensat(AT_FDCWD, path, nullptr, AT_SYMLINK_NOFOLLOW) && errno == ENOENT) {
-        return 0;
-      }
+      // Anyone who may write to an object can give it the present time. One that just went needs
+      // no note.
+      if (utimensat(AT_FDCWD, path, nullptr, AT_SYMLINK_NOFOLLOW) && errno == ENOENT) return 0;
     }
     write_note(note_path.c_str(), has_note ? &note : nullptr, used_ns[i], access);
     return 0;

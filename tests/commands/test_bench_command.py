@@ -178,21 +178,20 @@ def test_a_replay_counts_only_prefix_hits(bench, model, trace_file):
 def test_a_replay_prints_a_table_and_draws_a_plot(bench, trace_file, tmp_path):
     table = bench("--trace", trace_file, "--plot", tmp_path / "plot.png")
 
-    assert table.splitlines()[-2].split() == ["3", "216", "MiB", "27.3%", "27.3%"]
+    assert table.splitlines()[-2].split() == ["3", "216", "MiB", "27.3%"]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_replay_keeps_a_traces_times_and_stores_no_partial_block(trace_file):
+def test_a_replay_stores_no_partial_block(trace_file):
     records = [
         {"timestamp": 5000, "input_length": 1024, "hash_ids": [1, 2]},
         {"timestamp": 7000, "input_length": 1000, "hash_ids": [1, 3]},
         {"timestamp": "noon", "input_length": None, "hash_ids": [1, 4]},
     ]
     trace_file.write_text(json.dumps(records))
-    (first, second, third), num_references, *_ = trace.load(trace_file)
+    requests, num_references, *_ = trace.load(trace_file)
 
-    assert (first.blocks, second.blocks, third.blocks, num_references) == ([1, 2], [1], [1, 4], 6)
-    assert first.time_ns + 2 * 10**9 == second.time_ns < third.time_ns
+    assert (requests, num_references) == ([[1, 2], [1], [1, 4]], 6)
 
 
 @pytest.mark.parametrize(

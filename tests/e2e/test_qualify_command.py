@@ -164,7 +164,7 @@ def test_ctrl_c_leaves_no_engine_no_object_and_no_new_arena(started, logs, tmp_p
         tiers = arena.options | {"backend": ["memory", "file"], "fs_storage_path": folder}
         code = main(["qualify", str(model("gqa")), *pool(**tiers), "--", *SMALL])
         monkeypatch.undo()
-        assert (code, arena.path.exists(), arena.history.exists()) == (130, False, False)
+        assert (code, arena.path.exists()) == (130, False)
     assert stored(folder) == others
     assert [each.name for each in started] == ["first"]
 

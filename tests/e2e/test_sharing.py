@@ -15,10 +15,8 @@ from testkit.engines import launch
 from testkit.rig import ONE_PROCESS, TOLERANCE, assert_same, eventually, prompt, together
 from testkit.s3 import ACCESS_KEY, SECRET_KEY, Bucket, Minio, Proxy
 from testkit.servers import YuanrongWorker
-from vllm_kvpool.backends import FolderHistory
 from vllm_kvpool.cli.engines.client import EngineError
 from vllm_kvpool.cli.engines.servers import ENV, connector
-from vllm_kvpool.eviction.visits import Visit
 
 
 @pytest.mark.parametrize(
@@ -321,17 +319,3 @@ def test_an_offline_llm_shares_with_a_server_through_the_module_path(rig, gqa):
 def test_a_bad_setting_stops_start_up_with_its_name_value_and_fix(rig, gqa, options, message):
     with pytest.raises(EngineError, match=message):
         rig.engine(gqa, rig.pool(), **options)
-
-
-def test_an_engine_adds_its_requests_to_the_folders_history(rig, gqa):
-    pool = rig.pool()
-    engine, tokens = rig.engine(gqa, pool), prompt(257)
-    assert [engine.hit(tokens), engine.hit(tokens)] == [0, 256]
-    history, visits = FolderHistory(str(pool.folder / "kvpool-v1/history")), []
-
-    def has_both():
-        visits.extend(Visit.decode(*record) for record in history.read())
-        return len(visits) >= 2
-
-    eventually(has_both, "both requests are in the history")
-    assert [(visit.num_names, visit.num_hit_tokens) for visit in visits] == [(2, 0), (2, 256)]

@@ -14,7 +14,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from vllm_kvpool.eviction.visits import News, Visit
 from vllm_kvpool.format.keys import BlockHash, OlderFingerprint, digest, text_bytes
 from vllm_kvpool.metrics import LookupFailure, Samples
 from vllm_kvpool.transfer.breaker import StoreState
@@ -119,7 +118,6 @@ class Plan(KVConnectorMetadata):
     saves: list[SaveJob] = field(default_factory=list)  # their KV is final once this step has run
     engine_is_idle: bool = False  # no request is running, so a worker may wait a moment for a load
     older_fingerprints: Sequence[OlderFingerprint] = ()  # for `migrate_from`
-    visits: Sequence[Visit] = ()  # for the first worker to add to the store's history
     runs_model: bool = False  # the step has tokens to compute
     test_keys: Sequence[str] = ()  # by rank, in one plan, once every rank has connected
     weights_check: WeightsCheck | None = None  # in each plan until every rank has answered
@@ -135,7 +133,6 @@ class Report(KVConnectorWorkerMetadata):
     results: list[Result] = field(default_factory=list)
     store_states: dict[int, StoreState] = field(default_factory=dict)  # by rank: changed, or DOWN
     samples: list[Samples] = field(default_factory=list)
-    news: News | None = None  # from the first worker, of the store's history
     weights: dict[int, tuple[int, Weights]] = field(default_factory=dict)  # by rank; a check's id
     weights_were_written: bool = False  # by a call that the engine core has not seen
     adapter_votes: list[AdapterVote] = field(default_factory=list)
@@ -146,7 +143,6 @@ class Report(KVConnectorWorkerMetadata):
             self.results + other.results,
             self.store_states | other.store_states,
             self.samples + other.samples,
-            self.news or other.news,
             self.weights | other.weights,
             self.weights_were_written or other.weights_were_written,
             self.adapter_votes + other.adapter_votes,
@@ -199,5 +195,4 @@ class Answer(msgspec.Struct, frozen=True, array_like=True):
     reading: Reading | None = None  # for `Query.names_pool`
     pools_differ: bool = False  # `Query.suspicion` is proved
     lacks_tier: bool = False  # a tier is down, and may have what the others lack
-    has_news: bool = False  # of the store's history, which the worker can tell only in a step
     erased_ms: int = 0  # for `Query.asks_if_erased`, when that last was; 0 for never

@@ -7,16 +7,13 @@ from vllm_kvpool.backends.base import (
     Backend,
     Context,
     Entry,
-    History,
     Loan,
     Outcome,
-    Record,
     Span,
     Usage,
     address_of,
 )
 from vllm_kvpool.backends.expiry import expiring_key, split_expiry
-from vllm_kvpool.backends.history import FolderHistory
 from vllm_kvpool.errors import ConfigError
 
 __all__ = [
@@ -24,11 +21,8 @@ __all__ = [
     "ConfigError",
     "Context",
     "Entry",
-    "FolderHistory",
-    "History",
     "Loan",
     "Outcome",
-    "Record",
     "Span",
     "Usage",
     "address_of",

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, ClassVar, NamedTuple
 
-MAX_BONUS_NS = 1800 * 10**9  # how far a `used_ns` may lie from the last use, either way
 MAX_PINNED_SHARE = 0.25  # of a store's capacity
 MARK_LIFE_MS = 3650 * 24 * 3_600_000  # of what `put_marks` stores
 MARK_PREFIX = "kvpool-mark:"  # starts its keys
@@ -50,30 +49,6 @@ class Loan(NamedTuple):
 
     memory: memoryview
     ticket: Any = None  # whatever the backend needs to take it back
-
-
-class Record(NamedTuple):
-    time_ns: int  # on the caller's wall clock
-    data: bytes
-
-
-class History(ABC):
-    """One process's end of a log that all users of a store share. It may forget old records.
-
-    One thread calls it. A call may raise or hang, which costs only the order of eviction.
-    """
-
-    @abstractmethod
-    def append(self, records: Sequence[Record]) -> None:
-        """Let the others read these."""
-
-    @abstractmethod
-    def read(self) -> list[Record]:
-        """The others' records that no earlier call has returned, in any order."""
-
-    @abstractmethod
-    def clear(self) -> None:
-        """Remove everyone's records."""
 
 
 @dataclass(frozen=True)
@@ -167,15 +142,9 @@ class Backend(ABC):
     def touch(self, keys: Sequence[str], used_ns: Sequence[int]) -> list[Outcome]:
         """Advice for eviction: evict the lowest `used_ns` first, and never lower a key's.
 
-        It is wall-clock time, set a little earlier for each block further into a prefix. With a
-        history it also has a bonus, so it can be up to half an hour earlier or later.
+        It is wall-clock time, set a little earlier for each block further into a prefix.
         """
         return [Outcome.OK] * len(keys)
-
-    def open_history(self) -> History | None:
-        """For a store that evicts by `used_ns`: where its engines tell each other what they serve,
-        to learn which blocks are worth keeping. Does not contact the store."""
-        return None
 
     def close(self) -> None:
         """The last call. Others may still be hanging."""
@@ -232,10 +201,10 @@ class Backend(ABC):
         No traffic may evict them, and they must outlast the command. Only `exists` and `expiries`
         ask for them, so `value`, one byte of registered memory, need not be kept.
         """
-        now_ns = time.time_ns()
-        outcomes = self.put(keys, [value] * len(keys), [now_ns + MAX_BONUS_NS] * len(keys))
+        until_ms = time.time_ns() // 1_000_000 + MARK_LIFE_MS
+        outcomes = self.put(keys, [value] * len(keys), [until_ms * 1_000_000] * len(keys))
         if self.keeps_pins and set(outcomes) == {Outcome.OK}:
-            return self.pin(keys, [len(value)] * len(keys), now_ns // 1_000_000 + MARK_LIFE_MS)
+            return self.pin(keys, [len(value)] * len(keys), until_ms)
         return outcomes
 
     # Time to live. An expiring object has its expiry in its key: `expiring_key(stem, expires_ms)`,

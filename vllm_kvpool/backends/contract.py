@@ -9,8 +9,8 @@ The suite connects the backend, registers its buffers and closes it. The store n
 32 MiB. It may hold other objects, which are left alone.
 
 `entries`, `clear` and `usage` are optional. A subclass that lists those that its backend has, as
-in `supports = frozenset({"clear"})`, also fails if one of them stops being implemented. A history
-is optional too, and is tested if `open_history` gives one, as is `clear_matching` if it is there.
+in `supports = frozenset({"clear"})`, also fails if one of them stops being implemented.
+`clear_matching` is tested if it is there.
 Lending, expiry and pins are tested as far as `lends_for_reads`, `lends_for_writes`, `keeps_expiry`
 and `keeps_pins` declare them.
 """
@@ -32,7 +32,6 @@ from vllm_kvpool.backends.base import (
     Entry,
     Loan,
     Outcome,
-    Record,
     Span,
     address_of,
 )
@@ -271,18 +270,6 @@ class BackendContract:
             backend.publish(loans[:1])
         assert backend.exists(keys) == [OK, ABSENT]
         store.check(keys, values[:1] + store.put(keys[1:]))
-
-    def test_a_history_gives_each_record_once_and_only_to_the_others(self, store: _Store) -> None:
-        writer, reader = store.backend.open_history(), store.backend.open_history()
-        if writer is None or reader is None:
-            assert writer is reader
-            return
-        # Engines that share the store skip these, since no visit starts with a letter.
-        records = [Record(time.time_ns(), key.encode()) for key in store.keys(3)]
-        for batch in (records[:1], records[1:]):
-            writer.append(batch)
-            assert sorted(set(records).intersection(reader.read())) == batch
-            assert set(records).isdisjoint(reader.read() + writer.read())
 
     def test_an_expiring_object_is_found_by_its_stem_and_is_otherwise_like_any(
         self, store: _Store

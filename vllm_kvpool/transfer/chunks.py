@@ -1,10 +1,8 @@
 """Turns a job into chunks: which objects this rank moves, under which keys. Touches no store."""
 
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from vllm_kvpool.eviction.odds import Bonus
 from vllm_kvpool.format.keys import ObjectFormat, object_key
 from vllm_kvpool.memory.layout import ObjectLayout
 from vllm_kvpool.transfer.jobs import GroupBlocks, Job
@@ -86,15 +84,9 @@ def plan_chunks(
                 yield _plan_chunk(job, blocks, layout, prefix, divide_among_replicas)
 
 
-def date_blocks(used_ns: int, bonus: Bonus, indexes: Iterable[int], block_size: int) -> list[int]:
-    """The `used_ns` of a request's blocks. Each has the bonus of its last token."""
-    start_tokens, bonuses_ns = zip(*bonus or [(0, 0)], strict=True)
-    return [
-        used_ns
-        + bonuses_ns[bisect_left(start_tokens, (index + 1) * block_size) - 1]
-        - index * block_size * NS_PER_TOKEN
-        for index in indexes
-    ]
+def date_blocks(used_ns: int, start_tokens: Iterable[int]) -> list[int]:
+    """The `used_ns` of a request's blocks, whichever of its jobs has them."""
+    return [used_ns - start * NS_PER_TOKEN for start in start_tokens]
 
 
 def _plan_chunk(
@@ -104,9 +96,8 @@ def _plan_chunk(
     rows = list(zip(blocks.indexes, blocks.block_ids, blocks.hashes, strict=True))
     if divide_among_replicas and placement.num_replicas > 1:
         rows = [row for row in rows if placement.saves_block(row[0])]
-    indexes = [index for index, _, _ in rows]
-    start_tokens = [index * layout.block_size for index in indexes]
-    dates = date_blocks(job.used_ns, job.bonus, indexes, layout.block_size)
+    start_tokens = [index * layout.block_size for index, _, _ in rows]
+    dates = date_blocks(job.used_ns, start_tokens)
     return Chunk(
         layout,
         block_ids=[block_id for _, block_id, _ in rows],

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from vllm_kvpool.eviction.odds import Bonus
 from vllm_kvpool.format.keys import BlockHash
 from vllm_kvpool.metrics import JobFailure
 
@@ -38,9 +37,8 @@ class Job(msgspec.Struct, frozen=True):
     id: int
     groups: Sequence[GroupBlocks]
     end_token: int  # a block that reaches past this token is a tail
-    used_ns: int  # when the scheduler first saw the request, for the store's order of eviction
+    used_ns: int  # when the request first got blocks, for the store's order of eviction
     adapter: bytes | None = None  # stands for the request's LoRA adapter
-    bonus: Bonus = ()  # what is added to `used_ns` for each block
     retention: Retention = Retention()
     has_other_keys: bool = False  # of a load: its lookup found expiring objects, or older keys
     loaded_block_ids: Sequence[int] = ()  # of a save: those of its blocks that came from the pool

@@ -27,7 +27,7 @@ class _Prefix:
 class RecentPrefixes:
     """The keys that each request has loaded or saved, with their `used_ns`. Safe on any thread.
 
-    A request is known by its jobs' `used_ns`, which is when it arrived.
+    A request is known by its jobs' `used_ns`, which they all have in common.
     """
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class RecentPrefixes:
         self._by_request: OrderedDict[int, _Prefix] = OrderedDict()  # the latest is last
         self._num_keys = 0
 
-    def extend(self, arrived_ns: int, chunks: Iterable[Chunk]) -> tuple[list[str], list[int]]:
+    def extend(self, request_ns: int, chunks: Iterable[Chunk]) -> tuple[list[str], list[int]]:
         """Add a job's chunks to its request. Returns the keys to touch now, and their times."""
         added = {
             key: used_ns
@@ -44,14 +44,14 @@ class RecentPrefixes:
             if key
         }
         with self._lock:
-            prefix = self._by_request.pop(arrived_ns, None) or _Prefix()
+            prefix = self._by_request.pop(request_ns, None) or _Prefix()
             known = prefix.used_ns
             self._num_keys -= len(known)
             known.update(added)
             while self._by_request and self._num_keys + len(known) > MAX_KEYS:
                 self._num_keys -= len(self._by_request.popitem(last=False)[1].used_ns)
             if known:
-                self._by_request[arrived_ns] = prefix
+                self._by_request[request_ns] = prefix
                 self._num_keys += len(known)
             if len(known) < GROWTH * prefix.num_touched_keys:
                 return [], []

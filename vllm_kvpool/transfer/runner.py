@@ -27,7 +27,6 @@ from vllm_kvpool.transfer.recency import RecentPrefixes
 from vllm_kvpool.transfer.retention import expiring
 from vllm_kvpool.transfer.retention.erasure import take_back
 from vllm_kvpool.transfer.threads import DaemonPool
-from vllm_kvpool.transfer.tiers import Tiers
 
 logger = logging.getLogger("vllm.kvpool")
 
@@ -150,9 +149,6 @@ class Transfers:
     def _load(self, job: LoadJob, planned: Sequence[Chunk], deadline: float) -> Result:
         """Read the job's objects until one is missing, and remove any that are damaged."""
         chunks = [chunk for whole in planned for chunk in self._split(whole)]
-        if job.bonus and isinstance(tiers := self._store.backend, Tiers):
-            for whole in planned:
-                tiers.expect(whole.pending_keys, whole.select_pending(whole.used_ns))
         # A block is loaded once it has arrived in every layout of its group.
         layouts_left = Counter(block_id for whole in planned for block_id in whole.block_ids)
         answers: dict[str, Outcome] = {}

@@ -11,7 +11,6 @@ from vllm_kvpool import backends
 from vllm_kvpool.backends.base import (
     Backend,
     Context,
-    History,
     Loan,
     Outcome,
     Span,
@@ -31,7 +30,6 @@ from vllm_kvpool.transfer.guarded.probe import SCRATCH_BYTES
 # of those is ever ABANDONED.
 _BEST_FIRST = (Outcome.OK, Outcome.DAMAGED, Outcome.ABSENT, Outcome.FULL, Outcome.FAILED)
 
-_MAX_EXPECTED_KEYS = 65536  # loads that fail leave some behind
 
 # What one tier said of the keys that it was asked about.
 _Answer = dict[str, Outcome]
@@ -141,7 +139,6 @@ class Tiers(Backend):
         self.lends_for_reads = self._lender.backend.lends_for_reads
         self.keeps_pins = any(store.backend.keeps_pins for store in self.stores)
         self.is_distant = any(store.is_distant for store in stores)
-        self._expected: dict[str, int] = {}  # the `used_ns` of keys that loads are about to read
 
     @property
     def stores(self) -> list[GuardedStore]:
@@ -231,8 +228,6 @@ class Tiers(Backend):
         ]
 
     def touch(self, keys: Sequence[str], used_ns: Sequence[int]) -> list[Outcome]:
-        for key in keys if self._expected else ():
-            self._expected.pop(key, None)
         for tier in self._tiers:
             tier.store.touch(keys, used_ns)
         return [Outcome.OK] * len(keys)
@@ -266,18 +261,6 @@ class Tiers(Backend):
         stores = [store for store in self.stores if store.backend.keeps_pins]
         return self._best(keys, _wait_for(keys, [store.pass_pins(keys, heirs) for store in stores]))
 
-    def expect(self, keys: Sequence[str], used_ns: Sequence[int]) -> None:
-        """Say how to date the objects that a load promotes. Its touch comes too late for a tier
-        that is full of objects with a bonus, and cannot give a bonus that is negative."""
-        if len(self._expected) > _MAX_EXPECTED_KEYS:
-            self._expected.clear()
-        self._expected.update(zip(keys, used_ns, strict=True))
-
-    def open_history(self) -> History | None:
-        """That of the last tier that has one, which the most engines share."""
-        histories = (tier.store.backend.open_history() for tier in reversed(self._tiers))
-        return next(filter(None, histories), None)
-
     def close(self) -> None:
         for tier in reversed(self._tiers):
             tier.store.close()
@@ -285,7 +268,7 @@ class Tiers(Backend):
     def _promote(self, served: dict[str, memoryview], answers: Sequence[_Answer]) -> None:
         """Start to copy served objects to the tiers that lacked them, and to remove bad copies."""
         # The load ends with a touch that puts its prefix in order, and a touch never lowers a
-        # time. So an object that was not expected is dated from before the load began.
+        # time. So an object is dated from before the load began.
         used_ns = time.time_ns() - int(self.context.transfer_timeout_s * 1e9)
         for tier, answer in zip(self._tiers, answers, strict=True):
             tier.store.remove([key for key in served if answer.get(key) is Outcome.DAMAGED])
@@ -293,8 +276,7 @@ class Tiers(Backend):
             keys = [key for key in served if answer.get(key) is Outcome.ABSENT or key in bad]
             keys = [key for key in keys if tier.takes(key) and not is_older(key)]  # only read
             values = [served[key] for key in keys]
-            dates = [self._expected.get(key, used_ns) for key in keys]
-            call = tier.start_put(keys, values, dates, waits=False)
+            call = tier.start_put(keys, values, [used_ns] * len(keys), waits=False)
             if call is not None:
                 self._promotions.add(call.future)
                 call.future.add_done_callback(self._promotions.discard)

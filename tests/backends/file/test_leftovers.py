@@ -177,3 +177,11 @@ def test_a_pin_passes_to_its_heir(tmp_path):
         assert pool.pass_pins([key], [heir]) == [OK] and pool.pinned_bytes() == SIZE
     fill(open_pool(tmp_path, 4), names("new", 3))
     assert stored(tmp_path) == {"heir", *names("new", 3)}
+
+
+def test_a_sweep_removes_the_hashes_of_prompts_that_an_older_release_kept(tmp_path):
+    backend = open_pool(tmp_path)
+    (history := tmp_path / "kvpool-v1/history").mkdir()
+    (history / "0123456789abcdef.journal").write_bytes(b"hashes")
+    backend.wipe_leftovers()
+    assert not history.exists()

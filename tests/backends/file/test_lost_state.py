@@ -81,10 +81,11 @@ def set_clock(monkeypatch, ahead_ns):
     monkeypatch.setattr("vllm_kvpool.backends.file.clock.time", wrong)
 
 
-def test_new_prompts_displace_objects_from_the_future_which_go_from_their_end(tmp_path):
+@pytest.mark.parametrize("ahead_ns", [HOUR_NS // 60, HOUR_NS])
+def test_new_prompts_displace_objects_from_the_future_which_go_from_their_end(tmp_path, ahead_ns):
     old = names("old", 100)
     put(open_pool(tmp_path, 100), old)
-    for key, used_ns in zip(old, prefix_times(100, time.time_ns() + HOUR_NS), strict=True):
+    for key, used_ns in zip(old, prefix_times(100, time.time_ns() + ahead_ns), strict=True):
         os.utime(path_of(tmp_path, key), ns=(used_ns, used_ns))
     pool, new = open_pool(tmp_path, 100), []
     for prompt in range(5):

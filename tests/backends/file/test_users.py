@@ -29,7 +29,7 @@ from testkit.stores.file_pools import (
     temporaries,
     value,
 )
-from vllm_kvpool.backends import ConfigError, Outcome, Record
+from vllm_kvpool.backends import ConfigError, Outcome
 
 ROOT, ALICE, BOB, ENGINES = 0, 1001, 1002, 2000
 # Anyone but root needs a range of ids in /etc/subuid, which `useradd` gives.
@@ -87,21 +87,6 @@ def hits_keep_a_prefixs_start(root):
 
 def test_a_hit_on_another_users_prefix_keeps_its_order():
     tell(hits_keep_a_prefixs_start)
-
-
-def hits_keep_a_bonus(root):
-    ahead_ns = time.time_ns() + 600 * 10**9
-    with user(ALICE):
-        put(open_pool(root, 5), ["a"], [ahead_ns])
-        open_pool(root).open_history().append([Record(0, b"Alice's")])
-    with user(BOB):
-        open_pool(root).touch(["a"], [ahead_ns + 10**9])
-        assert open_pool(root).open_history().read() == [Record(0, b"Alice's")]
-    assert path_of(root, "a").stat().st_mtime_ns == ahead_ns
-
-
-def test_users_share_a_history_and_a_hit_takes_no_bonus_from_anothers_object():
-    tell(hits_keep_a_bonus)
 
 
 def anothers_wrong_clock(root):

@@ -7,13 +7,14 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from testkit.servers import Arena
 from testkit.stores.tools import ABSENT, FULL, OK, get, put, value
 from vllm_kvpool import _arena
-from vllm_kvpool.backends import ConfigError, Context, Record, expiring_key
+from vllm_kvpool.backends import ConfigError, Context, expiring_key
 from vllm_kvpool.backends.contract import BackendContract
 from vllm_kvpool.backends.memory import MemoryBackend, shared_file
 from vllm_kvpool.transfer.tiers import open_backend
@@ -226,19 +227,12 @@ def test_a_bad_option_is_refused_by_name(options):
         MemoryBackend(Context(options))
 
 
-def test_the_history_is_used_only_while_its_folder_is_private(arena):
-    writer, reader = arena.backend().open_history(), arena.backend().open_history()
-    writer.append([Record(1, b"visit")])
-    assert reader.read() == [(1, b"visit")]
-
-    arena.history.chmod(0o750)
-    for call in (reader.read, lambda: writer.append([Record(2, b"visit")])):
-        with pytest.raises(PermissionError, match="private"):
-            call()
-
-    arena.history.chmod(0o700)
-    reader.clear()
-    assert not arena.history.exists()
+def test_a_sweep_removes_the_hashes_of_prompts_that_an_older_release_kept(arena):
+    backend = arena.backend()
+    (history := Path(backend.file.old_history_path)).mkdir()
+    (history / "0123456789abcdef.journal").write_bytes(b"hashes")
+    backend.wipe_leftovers()
+    assert not history.exists()
 
 
 def test_an_arena_that_memory_cannot_back_is_refused(arena, monkeypatch, tmp_path):

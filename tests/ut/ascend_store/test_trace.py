@@ -14,12 +14,12 @@ from vllm_kvpool.format.keys import HashChain
 HASHES = HashChain(b"salt", list(range(512)), 128).blocks(128, 0, 512)
 
 
-def record(folder, *times_ms, block_size=128):
+def record(folder, *times_ms, block_size=128, hashes=HASHES):
     """The file of one engine, which served the same prompt at these times."""
     before = set(folder.glob("*"))
     writer = trace.TraceWriter(str(folder), block_size)
     for time_ms in times_ms:
-        writer.record(time_ms * 10**6, HASHES, b"scope")
+        writer.record(time_ms * 10**6, hashes, b"scope")
     writer.close()
     (file,) = set(folder.glob("*")) - before
     return file
@@ -40,11 +40,11 @@ def test_a_right_guess_at_a_prompt_gives_other_ids_without_the_key(tmp_path, mon
 def test_a_folder_is_replayed_in_order_of_time_with_its_own_block_size(tmp_path, monkeypatch):
     monkeypatch.setenv("KVPOOL_TRACE_KEY", "k" * 32)
     record(tmp_path, 1000, 4000)
-    with record(tmp_path, 2000).open("a") as file:
+    with record(tmp_path, 2000, hashes=HASHES[:2]).open("a") as file:
         file.write('{"timestamp": 5000, "hash_i')  # its engine was killed
     requests, references, distinct, block_size = replay.load(tmp_path)
-    assert (references, distinct, block_size) == (12, 4, 128)
-    assert [(r.time_ns - requests[0].time_ns) // 10**9 for r in requests] == [0, 1, 3]
+    assert (references, distinct, block_size) == (10, 4, 128)
+    assert list(map(len, requests)) == [4, 2, 4]
     with pytest.raises(ConfigError, match="--block-size is 512"):
         replay.load(tmp_path, 512)
     record(tmp_path, 1, block_size=16)

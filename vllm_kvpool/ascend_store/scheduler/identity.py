@@ -1,6 +1,5 @@
 """What a request's KV depends on besides the engine: its tokens, salt, media and adapter."""
 
-import time
 from collections.abc import Container
 from dataclasses import dataclass
 from functools import partial
@@ -11,8 +10,6 @@ import torch
 from vllm_kvpool.ascend_store.engine.versions import Request
 from vllm_kvpool.ascend_store.frontend.media import CONTENT_HASH
 from vllm_kvpool.ascend_store.messages import adapter_reference
-from vllm_kvpool.eviction.odds import Bonus
-from vllm_kvpool.eviction.visits import name_units
 from vllm_kvpool.format.keys import BlockHash, HashChain, digest, text_bytes
 from vllm_kvpool.transfer.jobs import Retention
 
@@ -28,19 +25,13 @@ class Identity:
     prompt_end: int  # the tokens whose KV depends on the prompt alone, draft KV included
     adapter: bytes | None  # an `adapter_reference`; the worker knows the adapter's content
     adapter_name: bytes | None  # unlike the id and the path, this is the same on other engines
-    used_ns: int  # when the scheduler first saw it, for the store's order of eviction
-    bonus: Bonus = ()  # for the same; it is set when the request first gets blocks
+    used_ns: int = 0  # when it first got blocks, for the store's order of eviction
     retention: Retention = Retention()  # noqa: RUF009  # set once the request's fields are read
 
     def prefix_digest(self, num_tokens: int) -> str:
         """Equal for two requests whose first `num_tokens` tokens have the same objects."""
         end_token = max(0, min(num_tokens, self.prompt_end))
         return digest(self.adapter_name, self.chain.last_hash(end_token)).hex()[:16]
-
-    def unit_names(self, hash_block_size: int, key_prefix: str) -> bytes:
-        """What the store's history calls the prompt's units. A lookup has made these hashes."""
-        hashes = self.whole_blocks(hash_block_size)
-        return name_units(hashes, hash_block_size, self.scope(key_prefix))
 
     def whole_blocks(self, block_size: int) -> list[BlockHash]:
         """The hashes of the prompt's blocks that the pool could hold."""
@@ -81,7 +72,6 @@ def identify(
         prompt_end=max(0, request.num_prompt_tokens - lookahead_tokens),
         adapter=adapter_reference(lora) if lora else None,
         adapter_name=text_bytes(lora.lora_name) if lora else None,
-        used_ns=time.time_ns(),
     )
 
 

@@ -87,7 +87,6 @@ class Loads:
             end_token,
             identity.used_ns,
             identity.adapter,
-            identity.bonus,
             identity.retention,
             request_id=request_id,
             has_other_keys=lookup.has_other_keys,

@@ -111,7 +111,6 @@ class Lookups:
         self._has_received = False  # in this step
         self._is_out_of_room = False  # in this step, so no shorter query overtakes a long one
         self._last_answer_at = -math.inf
-        self._worker_has_news = False  # by its latest answer
         self._unreachable_since: float | None = None
 
     @property
@@ -144,8 +143,6 @@ class Lookups:
                 self._client.wait(FIRST_ANSWER_MS)
                 self._has_received = False
                 self.receive()
-                if self._worker_has_news:  # which the request's bonus depends on
-                    return False
         elif lookup.state is LookupState.ASKED:
             silence_s = now - max(lookup.asked_at, self._last_answer_at)
             if silence_s > self.max_silence_s:
@@ -239,7 +236,6 @@ class Lookups:
             if on_answer := self._asked_if_erased.pop(answer.id, None):
                 on_answer(answer)
                 continue
-            self._worker_has_news = answer.has_news
             if lookup := self._asked.get(answer.id):
                 self._take_back_query(lookup)
                 self._on_answer(lookup, answer)

@@ -191,7 +191,6 @@ class Saves:
                     to_save.end_token,
                     identity.used_ns,
                     identity.adapter,
-                    identity.bonus,
                     retention,
                     loaded_block_ids=to_save.loaded_block_ids,
                 )

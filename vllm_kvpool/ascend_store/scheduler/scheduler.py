@@ -28,8 +28,6 @@ from vllm_kvpool.ascend_store.speeds import Speeds
 from vllm_kvpool.ascend_store.trace import TraceWriter
 from vllm_kvpool.ascend_store.weights.versions import WeightVersions
 from vllm_kvpool.config import Settings
-from vllm_kvpool.eviction.advisor import Advisor
-from vllm_kvpool.eviction.visits import Visit
 from vllm_kvpool.format.keys import pool_prefix
 from vllm_kvpool.metrics import Metric, Recorder, Samples
 
@@ -84,7 +82,6 @@ class PoolScheduler:
         )
         self._lookups = Lookups(self._workers, self._handoffs, settings, self._recorder)
         self._own_cache = OwnCache(cache.block_pool, self._lookups)
-        self._advisor = Advisor()
         self._trace = settings.trace_path and TraceWriter(settings.trace_path, cache.alignment)
         self._loads = Loads(cache)
         self._sibling_loads = SiblingLoads(cache)
@@ -150,8 +147,9 @@ class PoolScheduler:
         """The request has got blocks: for the pool's load, for a sibling's load, or to run."""
         tracked = self._track(request)
         tracked.num_preemptions = request.num_preemptions
-        if tracked.phase is Phase.WAITING and not request.num_preemptions:
-            self._record_visit(tracked, tracked.num_local_tokens + num_tokens_to_load)
+        if not tracked.identity.used_ns:
+            tracked.identity.used_ns = time.time_ns()
+            self._add_to_trace(tracked)
         tracked.explain(num_tokens_to_load)
         if tracked.lookup:
             self._lookups.count(tracked.lookup)
@@ -193,7 +191,6 @@ class PoolScheduler:
         if plan.fingerprint:
             plan.test_keys = self._workers.take_test_keys()
             plan.older_fingerprints = self._workers.older_fingerprints
-            plan.visits = self._advisor.take_visits()
             self._inflight.send_with(plan)
         self._num_empty_steps = 0 if scheduled else self._num_empty_steps + 1
         plan.engine_is_idle = self._num_empty_steps > self._max_empty_steps_while_busy()
@@ -251,8 +248,6 @@ class PoolScheduler:
         for result in report.results:
             self._own_cache.on_result(result)
             self._inflight.on_result(result)
-        if report.news:
-            self._advisor.on_news(report.news)
 
     def take_events(self) -> list[Any]:
         return self._inflight.take_events()
@@ -423,26 +418,16 @@ class PoolScheduler:
         self.admission.release(request_id)
         self._loads.end(request_id)
 
-    def _record_visit(self, tracked: TrackedRequest, num_hit_tokens: int) -> None:
-        """Add a new request to the trace and the history, and give it its bonus. One that may not
-        be stored, expires or can be erased is left out, and a decoder's is its prefiller's."""
+    def _add_to_trace(self, tracked: TrackedRequest) -> None:
+        """A request that may not be stored, expires or can be erased is left out, and a decoder's
+        is in its prefiller's trace."""
         identity, params, fingerprint = tracked.identity, tracked.params, self._workers.fingerprint
         is_decoders = params.hint is not None or params.remote_prefill
         may_end = identity.retention.salt_tag or identity.retention.expires_ms is not None
-        if not (fingerprint and tracked.cursor) or is_decoders or may_end:
-            return
-        prefix = pool_prefix(self._settings.namespace, fingerprint)
-        if self._trace:
+        if self._trace and fingerprint and tracked.cursor and not (is_decoders or may_end):
+            scope = identity.scope(pool_prefix(self._settings.namespace, fingerprint))
             hashes = identity.whole_blocks(self._cache.alignment)
-            self._trace.record(identity.used_ns, hashes, identity.scope(prefix))
-        if not self._advisor.has_history:
-            return
-        names = identity.unit_names(self._cache.hash_block_size, prefix)
-        is_handoff = params.remote_decode and self._settings.owns_handoff
-        visit = Visit(identity.used_ns, names, num_hit_tokens, is_handoff)
-        bonus = self._advisor.record(visit)
-        # Low odds would have a full store evict the blocks before they can be pinned.
-        identity.bonus = () if identity.retention.pinned_until_ms else bonus
+            self._trace.record(identity.used_ns, hashes, scope)
 
     def _start_load(self, tracked: TrackedRequest, num_tokens: int) -> None:
         lookup = tracked.lookup

@@ -21,7 +21,6 @@ from vllm_kvpool.ascend_store.worker.lora import Adapters, Agreement
 from vllm_kvpool.ascend_store.worker.self_test.steps import SelfTest
 from vllm_kvpool.config import Settings
 from vllm_kvpool.errors import ConfigError
-from vllm_kvpool.eviction.exchange import Exchange
 from vllm_kvpool.format.header import Labels
 from vllm_kvpool.format.keys import OlderFingerprint, OlderPrefix, pool_prefix
 from vllm_kvpool.memory.device import Fence
@@ -102,7 +101,6 @@ class Worker:
         self._transfers: Transfers | None = None  # until `start`
         self._connects_after_forward = False
         self._lookup_server: LookupServer | None = None  # on rank 0, from the first step
-        self._exchange: Exchange | None = None  # on rank 0, if the store has a history
         self._sweepers: list[Sweeper] = []  # one for each tier
         self._identity = PoolIdentity(self._store, self._device)  # only rank 0 uses it
         self._plan = Plan("")
@@ -152,7 +150,6 @@ class Worker:
         if self._rank == 0:
             store = self._store.backend.describe()
             logger.info("kvpool backend: %s; %s", store, self._transfers.mover.describe())
-            self._start_exchange()
 
     def sleep(self) -> None:
         if self._transfers:
@@ -176,8 +173,6 @@ class Worker:
             self._lookup_server = LookupServer(plan.lookup_address, self._answer)
             if self._settings.hands_off:
                 self._identity.start_reading()
-        if self._exchange:
-            self._exchange.share(plan.visits)
         if len(plan.test_keys) > 1:
             for tier in tier_stores(self._store):
                 tier.read_from_peer(plan.test_keys[self._rank - 1])
@@ -233,8 +228,6 @@ class Worker:
             self._reported_state = state
         if samples := self._recorder.take():
             report.samples.append(samples)
-        if self._exchange:
-            report.news = self._exchange.take_news()
         is_empty = report == self._report
         return None if is_empty else report
 
@@ -257,8 +250,6 @@ class Worker:
             self._transfers.close()
         if self._lookup_server:
             self._lookup_server.close()
-        if self._exchange:
-            self._exchange.close()
         for sweeper in self._sweepers:
             sweeper.close()
         self._identity.close()
@@ -310,12 +301,6 @@ class Worker:
         for store in stores:  # again, since connecting can tell a store more
             self._settings.check_expiry(store)
 
-    def _start_exchange(self) -> None:
-        store = self._store
-        if self._settings.saves and (history := store.backend.open_history()):
-            timeout_s = store.timeout("touch").seconds
-            self._exchange = Exchange(history, timeout_s, lambda: store.admits("exists"))
-
     def _start(
         self, start: Callable[[JobT, str, Fence, list[OlderPrefix]], None], jobs: Sequence[JobT]
     ) -> None:
@@ -366,7 +351,6 @@ class Worker:
             answered_at=time.monotonic(),
             reading=reading,
             pools_differ=differ,
-            has_news=self._exchange is not None and self._exchange.has_news(),
             **found._asdict(),
         )
 

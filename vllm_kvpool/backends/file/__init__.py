@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import shutil
 import threading
 import time
 import weakref
@@ -18,7 +19,7 @@ from vllm_kvpool.backends._paths import (
     read_folder,
     why_not_a_folder,
 )
-from vllm_kvpool.backends.base import MARK_PREFIX, Backend, Context, Entry, History, Outcome, Usage
+from vllm_kvpool.backends.base import MARK_PREFIX, Backend, Context, Entry, Outcome, Usage
 from vllm_kvpool.backends.expiry import expiring_key
 from vllm_kvpool.backends.file.capacity import Capacity, read_capacity
 from vllm_kvpool.backends.file.eviction import Evictor, Written
@@ -27,7 +28,6 @@ from vllm_kvpool.backends.file.leftovers import Strays, describe_trash
 from vllm_kvpool.backends.file.pins import Pins
 from vllm_kvpool.backends.file.reserve import Reserve, Room
 from vllm_kvpool.backends.file.usage import UsageFile
-from vllm_kvpool.backends.history import FolderHistory
 from vllm_kvpool.errors import ConfigError, Mistakes
 from vllm_kvpool.sizes import format_size
 
@@ -160,10 +160,6 @@ class FileBackend(Backend):
         self._folder.touch(keys, self._folder.clock.convert(used_ns))
         return outcomes
 
-    def open_history(self) -> History:
-        folder = self._folder
-        return FolderHistory(folder.history, folder.create_journal, folder.clock.offset_ns)
-
     def remove(self, keys: Sequence[str]) -> list[Outcome]:
         outcomes = []
         try:
@@ -186,7 +182,7 @@ class FileBackend(Backend):
 
     def entries(self, prefix: str) -> Iterator[Entry]:
         for bucket in range(BUCKETS):
-            for _, key, size, _ in self._folder.scan(bucket, prefix):
+            for _, key, size in self._folder.scan(bucket, prefix):
                 yield Entry(key, size)
 
     def clear(self, prefix: str) -> int:
@@ -194,7 +190,7 @@ class FileBackend(Backend):
         for bucket in range(BUCKETS):
             if found := self._folder.scan(bucket, prefix):
                 with self._locked() as usage:
-                    sizes = [self._evictor.remove(usage, key) for _, key, _, _ in found]
+                    sizes = [self._evictor.remove(usage, key) for _, key, _ in found]
                 num_removed += len(sizes) - sizes.count(None)
         return num_removed
 
@@ -205,6 +201,7 @@ class FileBackend(Backend):
 
     def wipe_leftovers(self) -> None:
         self._folder.clock.compare()
+        shutil.rmtree(self._folder.old_history, ignore_errors=True)
         if self.context.serving:
             self._strays.sweep()
             return

@@ -1,7 +1,7 @@
 """All that the `file` backend does about wrong clocks.
 
 A folder has one clock, its filesystem's, which on NFS is the server's. Each writer converts its
-own times to that clock. A time that is still ahead of it has a bonus, or a wrong clock made it.
+own times to that clock. A time that is still ahead of it is wrong.
 """
 
 import os
@@ -9,10 +9,8 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from vllm_kvpool.backends.base import MAX_BONUS_NS
-
 NS_PER_S = 1_000_000_000
-MAX_LEAD_NS = 5 * NS_PER_S  # how far ahead a time with no bonus may rightly be
+MAX_LEAD_NS = 5 * NS_PER_S  # how far ahead a time may rightly be
 _TOLERANCE_NS = 2 * NS_PER_S  # the coarsest filesystems' tick
 _KERNEL_TICK_S = 0.02  # at most
 _COMPARE_EVERY_S = 10.0
@@ -66,18 +64,9 @@ class Clock:
     def is_ahead(self, time_ns: int) -> bool:
         return time_ns > self.now_ns() + MAX_LEAD_NS
 
-    def corrections(self, objects: Iterable[tuple[int, str, int]]) -> dict[str, int]:
-        """Given dates, keys and ctimes, a new date for each that is wrongly ahead, in their order.
-
-        A bonus explains a date that is ahead, unless it is too far ahead or the ctime is ahead too.
-        The second means that the filesystem's own clock has been put back.
-        """
+    def corrections(self, objects: Iterable[tuple[int, str]]) -> dict[str, int]:
+        """Given dates and keys, a new date for each that is ahead, in their order."""
         now_ns = self.now_ns()
-        limit_ns = now_ns + MAX_LEAD_NS
-        ahead = sorted(
-            (used_ns, key)
-            for used_ns, key, ctime_ns in objects
-            if used_ns > limit_ns and (used_ns > limit_ns + MAX_BONUS_NS or ctime_ns > limit_ns)
-        )
+        ahead = sorted(each for each in objects if each[0] > now_ns + MAX_LEAD_NS)
         # 1 µs apart, since some filesystems keep no nanoseconds.
         return {key: now_ns - _ASSUMED_AGE_NS + 1000 * rank for rank, (_, key) in enumerate(ahead)}

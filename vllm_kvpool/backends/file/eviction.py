@@ -174,14 +174,14 @@ class Evictor:
         folder.clock.compare()
         folder.remove_orphans()
         deadline = time.monotonic() + _PATIENCE_S
-        sample: list[tuple[int, str, int]] = []
+        sample: list[tuple[int, str]] = []
         min_victims = _MIN_VICTIMS
         for _ in range(BUCKETS):
             found = []
             with suppress(PermissionError):  # a bucket that is closed to this user keeps its count
                 found = folder.scan(usage.next_bucket)
-                usage.bucket_bytes[usage.next_bucket] = sum(size for _, _, size, _ in found)
-            sample += [(used_ns, key, ctime_ns) for used_ns, key, _, ctime_ns in found]
+                usage.bucket_bytes[usage.next_bucket] = sum(size for _, _, size in found)
+            sample += [(used_ns, key) for used_ns, key, _ in found]
             usage.next_bucket = (usage.next_bucket + 1) % BUCKETS
             usage.num_unscanned = max(0, usage.num_unscanned - 1)
             if len(sample) + len(found) > _OBJECTS_PER_SCAN or (
@@ -191,7 +191,7 @@ class Evictor:
                 break
         if corrected := folder.clock.corrections(sample):
             folder.redate(corrected)
-        dated = sorted((corrected.get(key, used_ns), key) for used_ns, key, _ in sample)
+        dated = sorted((corrected.get(key, used_ns), key) for used_ns, key in sample)
         unpinned = [victim for victim in dated if victim[1] not in self.pins]
         self._only_pins_are_left = not unpinned
         dated = unpinned or [victim for victim in dated if not self.pins.is_for_good(victim[1])]

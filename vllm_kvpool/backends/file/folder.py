@@ -1,13 +1,12 @@
 """Where the `file` backend keeps things. Engines of every release share this layout.
 
-ROOT/kvpool-v1/<bucket>/<key>.safetensors        an object; its mtime is its last use and bonus
+ROOT/kvpool-v1/<bucket>/<key>.safetensors        an object; its mtime is its last use
 ROOT/kvpool-v1/<bucket>/<key>.safetensors.used   a note of its last use, where the mtime cannot be
 ROOT/kvpool-v1/tmp/<host>-<pid>-<random>         an object that is being written
 ROOT/kvpool-v1/ledger                            the bytes in each bucket; see usage.py
 ROOT/kvpool-v1/victims                           what to evict next; see victims.py
 ROOT/kvpool-v1/pins                              what to evict last; see pins.py
 ROOT/kvpool-v1/expiry/                           when objects expire; see expiry.py
-ROOT/kvpool-v1/history/<random>.journal          one engine's requests; see ../history.py
 
 Only a file's owner may choose its mtime, and on NFS a new mtime drops the file from every
 client's page cache. Hence the notes.
@@ -62,7 +61,7 @@ class Folder:
         self.usage_file = os.path.join(self.top, "ledger")
         self.victims_file = os.path.join(self.top, "victims")
         self.pins_file = os.path.join(self.top, "pins")
-        self.history = os.path.join(self.top, "history")
+        self.old_history = os.path.join(self.top, "history")  # release 0.1.0's hashes of prompts
         self.clock = Clock(self.tmp)
         self.is_nfs = False
         self._access = Access()  # as last seen, which outlasts a deleted root
@@ -95,7 +94,7 @@ class Folder:
 
     def repair_access(self) -> None:
         files = (self.usage_file, self.victims_file, self.pins_file)
-        paths = (self.tmp, self.history, *files, *self.buckets)
+        paths = (self.tmp, *files, *self.buckets)
         with suppress(OSError):
             self._access.repair(self.top, (os.path.basename(path.rstrip("/")) for path in paths))
 
@@ -110,10 +109,6 @@ class Folder:
             return os.open(path, os.O_RDWR | os.O_NOFOLLOW)
         self._access.grant(fd, self._access.file_mode)
         return fd
-
-    def create_journal(self, path: str) -> int:
-        self.make(self.history)
-        return self.open_shared(path)
 
     def read_shared(self, path: str, max_bytes: int) -> bytes:
         fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -177,8 +172,8 @@ class Folder:
             with suppress(OSError):
                 os.unlink(path + NOTE_SUFFIX)
 
-    def scan(self, bucket: int, prefix: str = "") -> list[tuple[int, str, int, int]]:
-        """The date, key, size and ctime of the pool's own objects in one bucket."""
+    def scan(self, bucket: int, prefix: str = "") -> list[tuple[int, str, int]]:
+        """The date, key and size of the pool's own objects in one bucket."""
         entries = _files.scan(self.buckets[bucket])
         notes = {
             name.removesuffix(NOTE_SUFFIX): (noted_ns, ctime_ns)
@@ -186,8 +181,8 @@ class Folder:
             if name.endswith(NOTE_SUFFIX)
         }
         return [
-            (_last_use_ns(mtime_ns, notes.get(name)) if notes else mtime_ns, key, size, ctime_ns)
-            for name, size, mtime_ns, ctime_ns in entries
+            (_last_use_ns(mtime_ns, notes.get(name)) if notes else mtime_ns, key, size)
+            for name, size, mtime_ns, _ in entries
             if (match := OBJECT.fullmatch(name))
             and (key := match[1]).startswith(prefix)
             and bucket_of(key) == bucket

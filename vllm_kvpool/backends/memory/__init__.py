@@ -6,6 +6,7 @@ shared_file.py makes, opens and removes the arena's file, and csrc/arena keeps t
 import ctypes
 import os
 import re
+import shutil
 import threading
 import time
 import weakref
@@ -18,13 +19,11 @@ from vllm_kvpool.backends.base import (
     Backend,
     Context,
     Entry,
-    History,
     Loan,
     Outcome,
     Usage,
     address_of,
 )
-from vllm_kvpool.backends.memory.history import PrivateHistory
 from vllm_kvpool.backends.memory.shared_file import SharedFile
 from vllm_kvpool.errors import ConfigError, Mistakes
 from vllm_kvpool.sizes import format_size, parse_size
@@ -146,9 +145,6 @@ class MemoryBackend(Backend):
             mapped.arena.touch(keys, used_ns)
         return [Outcome.OK] * len(keys)
 
-    def open_history(self) -> History:
-        return PrivateHistory(self.file.history_path)
-
     def close(self) -> None:
         """The arena stays mapped, and so in use, for as long as a view of its memory lasts."""
         self._is_connected = False
@@ -192,6 +188,7 @@ class MemoryBackend(Backend):
 
         The command also waits for the saves under way, whose room may still have evicted KV.
         """
+        shutil.rmtree(self.file.old_history_path, ignore_errors=True)
         if (mapped := self._for_reading()) is None:
             return
         arena, timeout_s = mapped.arena, _LOCK_SHARE * self.context.connect_timeout_s

@@ -42,7 +42,8 @@ class SharedFile:
 
     def __init__(self, name: str) -> None:
         self.path = f"{SHARED_MEMORY}/kvpool-memory-v{_arena.VERSION}-{os.geteuid()}-{name}"
-        self.history_path = self.path.replace("kvpool-memory", "kvpool-history", 1)
+        # Release 0.1.0 kept hashes of prompts in this folder.
+        self.old_history_path = self.path.replace("kvpool-memory", "kvpool-history", 1)
 
     def open(self, timeout_s: float) -> int | None:
         """The arena as it is. None if there is none."""

@@ -1,28 +1,24 @@
-"""`kvpool bench --trace`: hit rate against capacity, for the pool's eviction and for LRU."""
+"""`kvpool bench --trace`: hit rate against capacity."""
 
 import gzip
 import io
 import json
 import re
 import zlib
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-from tqdm import tqdm
 
 from vllm_kvpool.cli import _output
-from vllm_kvpool.cli.bench.replay import ExactPool, Request, ideal_lru, replay
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.sizes import format_size, parse_size
 from vllm_kvpool.text import open_text
-from vllm_kvpool.transfer.chunks import NS_PER_TOKEN
 
 BLOCK_SIZE = 512  # the tokens that an id stands for in Mooncake's traces
-_NS_PER_MS = 1_000_000
-_UNTIMED_MS = 250  # between requests that have no timestamp
-_MAX_PAUSE_MS = 86_400_000
 _SPACE = re.compile(r"\s*")
 
 
@@ -35,7 +31,7 @@ class _Record(msgspec.Struct):
 
 
 class Trace(NamedTuple):
-    requests: list[Request]
+    requests: list[list[int]]  # the whole blocks of each; an id stands for all before it too
     num_references: int  # to blocks, the partial ones included
     num_distinct_blocks: int  # the same
     block_size: int
@@ -52,45 +48,41 @@ def report(
     }
     rows = []
     for blocks in sorted(sizes):
-        progress = tqdm(requests, f"{blocks:,} blocks", leave=False, unit="request", disable=None)
-        rows.append(
-            {
-                "blocks": blocks,
-                "bytes": blocks * block_bytes,
-                "hit_rate": replay(progress, ExactPool(blocks), block_size) / references,
-                "ideal_lru_hit_rate": ideal_lru(requests, blocks) / references,
-            }
-        )
+        hit_rate = count_hits(requests, blocks) / references
+        rates = dict.fromkeys(("hit_rate", "ideal_lru_hit_rate"), hit_rate)
+        rows.append({"blocks": blocks, "bytes": blocks * block_bytes, **rates})
     return {
         "requests": len(requests),
         "references": references,
         "distinct_blocks": distinct,
-        "unlimited_hit_rate": ideal_lru(requests, distinct) / references,
+        "unlimited_hit_rate": count_hits(requests, distinct) / references,
         "capacities": rows,
     }
 
 
-def load(path: Path, block_size: int | None = None) -> Trace:
-    """The requests as an engine saves them, with no partial last block, and in file order.
+def count_hits(requests: Sequence[Sequence[int]], capacity: int) -> int:
+    """The blocks that hit in a pool that evicts the least recently used, a prefix from its end."""
+    num_hits = 0
+    pool = OrderedDict[int, None]()
+    for blocks in requests:
+        num_hits += sum(1 for _ in takewhile(pool.__contains__, blocks))
+        for block in reversed(blocks):
+            pool[block] = None
+            pool.move_to_end(block)
+        while len(pool) > capacity:
+            pool.popitem(last=False)
+    return num_hits
 
-    Their times start a day after 1970, so that a real store takes none for the future.
-    """
+
+def load(path: Path, block_size: int | None = None) -> Trace:
+    """The requests as an engine saves them, with no partial last block."""
     records = _read_records(path)
     block_size = _block_size(path, records, block_size)
     requests = []
-    time_ns = _MAX_PAUSE_MS * _NS_PER_MS
-    latest_ms = None
     for record in records:
-        blocks = record.hash_ids
-        if _is_number(record.input_length) and record.input_length < len(blocks) * block_size:
-            blocks = blocks[:-1]
-        pause_ms: float = _UNTIMED_MS
-        if _is_number(at_ms := record.timestamp):
-            pause_ms = 0 if latest_ms is None else min(max(0, at_ms - latest_ms), _MAX_PAUSE_MS)
-            latest_ms = at_ms
-        # Of requests that arrive together, each is later than the one before in all its blocks.
-        time_ns += max(round(pause_ms * _NS_PER_MS), len(blocks) * block_size * NS_PER_TOKEN)
-        requests.append(Request(time_ns, blocks))
+        blocks, length = record.hash_ids, record.input_length
+        has_partial_block = _is_number(length) and length < len(blocks) * block_size
+        requests.append(blocks[:-1] if has_partial_block else blocks)
     references = [block for record in records for block in record.hash_ids]
     return Trace(requests, len(references), len(set(references)), block_size)
 
@@ -150,12 +142,11 @@ def table(result: dict[str, Any]) -> str:
         f"{result['requests']:,} requests name {result['references']:,} blocks, "
         f"{result['distinct_blocks']:,} of them distinct. Sizes are for {result['model']}."
     )
-    rows = [("Blocks", "Size", "Hit rate", "Ideal LRU")]
+    rows = [("Blocks", "Size", "Hit rate")]
     for row in result["capacities"]:
-        rates = f"{row['hit_rate']:.1%}", f"{row['ideal_lru_hit_rate']:.1%}"
-        rows.append((f"{row['blocks']:,}", format_size(row["bytes"]), *rates))
-    rows.append(("unlimited", "", "", f"{result['unlimited_hit_rate']:.1%}"))
-    return "\n".join([title, *_output.table(rows, (">12", ">12", ">10", ">10"))])
+        rows.append((f"{row['blocks']:,}", format_size(row["bytes"]), f"{row['hit_rate']:.1%}"))
+    rows.append(("unlimited", "", f"{result['unlimited_hit_rate']:.1%}"))
+    return "\n".join([title, *_output.table(rows, (">12", ">12", ">10"))])
 
 
 def new_figure(path: Path) -> Any:
@@ -177,11 +168,7 @@ def plot(result: dict[str, Any], figure: Any, path: Path) -> None:
     rows = result["capacities"]
     blocks = [row["blocks"] for row in rows]
     axes.axhline(100 * result["unlimited_hit_rate"], color="gray", ls=":", label="Unlimited")
-    ideal = [100 * row["ideal_lru_hit_rate"] for row in rows]
-    axes.plot(blocks, ideal, color="silver", lw=6, marker="o", ms=8, label="Ideal LRU")
-    axes.plot(
-        blocks, [100 * row["hit_rate"] for row in rows], marker="o", label="The pool's policy"
-    )
+    axes.plot(blocks, [100 * row["hit_rate"] for row in rows], marker="o", label="The pool")
     axes.set(xscale="log", ylabel="Blocks served from the pool (%)", ylim=(0, None))
     axes.set_xticks(blocks, [f"{row['blocks']:,}\n{format_size(row['bytes'])}" for row in rows])
     axes.set_xlabel(f"Capacity in blocks, and its size for {result['model']}", parse_math=False)

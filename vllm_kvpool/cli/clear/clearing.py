@@ -72,11 +72,6 @@ class Clearing:
         extra_s = 2 * self._listing_s + self.store.backend.context.connect_timeout_s
         return self.store.call("clear", function, extra_s)
 
-    def clear_history(self) -> None:
-        """All namespaces and salts share it."""
-        if history := self.store.backend.open_history():
-            self.store.call("clear", history.clear)
-
     def pages(self) -> Iterator[list[str]]:
         """The keys of all of the pool's objects. Each page has a deadline, and to fill one from a
         small part of the pool, the store might have to walk all of it."""

@@ -33,7 +33,7 @@ class Salt(Scope):
         for tag in (self._tag, marks.ANY_SALT):
             erased_ms = _mark(connected, tag)
             self._erased_ms = self._erased_ms or erased_ms
-        take_steps(clearings, self._remove, Clearing.clear_history, self._check_the_rest)
+        take_steps(clearings, self._remove, self._check_the_rest)
 
     def _remove(self, clearing: Clearing) -> None:
         if not clearing.remove_matching(f"{ANY_NAMESPACE}{self._tag}-"):

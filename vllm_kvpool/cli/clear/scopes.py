@@ -50,7 +50,6 @@ class Prefixes(Scope):
         take_steps(clearings, self._clear)
 
     def _clear(self, clearing: Clearing) -> None:
-        clearing.clear_history()
         clearing.remove_under(*self._prefixes)
 
 

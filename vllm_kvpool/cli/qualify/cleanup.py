@@ -1,4 +1,4 @@
-"""Removes the run's objects, and nothing else. `kvpool clear` would take the shared history too."""
+"""Removes the run's objects, and nothing else."""
 
 import os
 import time
@@ -40,8 +40,8 @@ class Cleanup:
             except (OSError, ConfigError) as error:
                 yield Row(_CHECK, "fail", str(error), self._by_hand)
         # An arena that the run has made goes too, unless another engine has begun to use it.
-        if self._new_arena and self._new_arena.file.remove():
-            self._new_arena.open_history().clear()
+        if self._new_arena:
+            self._new_arena.file.remove()
 
     @property
     def _by_hand(self) -> str:

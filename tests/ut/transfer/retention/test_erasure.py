@@ -11,7 +11,6 @@ from testkit.stores.faulty import Faulty, Gate
 from testkit.stores.retention import BLOCK_BYTES, CAPACITY_BYTES, Prompt, in_an_hour
 from testkit.stores.tools import eventually
 from vllm_kvpool.backends import Context
-from vllm_kvpool.backends.base import MAX_BONUS_NS
 from vllm_kvpool.backends.expiry import now_ms
 from vllm_kvpool.backends.file.expiry import ExpiryIndex
 from vllm_kvpool.format import keys
@@ -234,7 +233,7 @@ def test_no_traffic_evicts_a_mark_even_once_clients_have_all_the_pins(pool):
     pool.kvpool(*ERASE)
     for name in range(2 * CAPACITY_BYTES // (32 * BLOCK_BYTES)):
         later = Prompt(100 + name, 32)
-        later.arrived_ns += 2 * MAX_BONUS_NS
+        later.arrived_ns += 3600 * 10**9
         rank.save(later)
     assert rank.save(running).failure == "erased"
 

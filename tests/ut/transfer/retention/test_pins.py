@@ -11,7 +11,7 @@ SHARE_BLOCKS = CAPACITY_BYTES // 4 // BLOCK_BYTES
 
 
 def flood(pool, times=10):
-    """From another writer, with objects that are dated as late as any bonus allows."""
+    """From another writer, with objects that are dated well after the pinned ones."""
     size, used_ns = 32 << 10, time.time_ns() + 1700 * 10**9
     for name in pool.names:
         backend = pool.backend(name)
