@@ -135,10 +135,18 @@ def test_the_command_warns_of_what_the_master_has_evicted(tmp_path):
 
 
 @pytest.mark.soak
-def test_an_empty_masters_port_fails_the_command_and_loses_no_record(tmp_path_factory):
+@pytest.mark.parametrize("in_both", [[], ["kvp2:a-popular-prompt"]], ids=["empty", "alike"])
+def test_another_masters_port_fails_the_command_and_loses_no_record(tmp_path_factory, in_both):
     own, other = (MooncakeMaster(tmp_path_factory.mktemp("master")) for _ in range(2))
-    with own, other, closing(connect(own, **SMALL)) as backend:
+    with (
+        own,
+        other,
+        closing(connect(own, **SMALL)) as backend,
+        closing(connect(other, **SMALL)) as others_backend,
+    ):
         assert put(backend, names := [f"kvp2:{SALTED}0"]) == [OK]
+        for key in in_both:
+            assert put(backend, [key]) == put(others_backend, [key]) == [OK]
         env = own.env(master_metrics_address=f"127.0.0.1:{other.metrics_port}")
         done = kvpool("clear", "--yes", "--salt", "a", env=env)
         assert done.returncode == 1 and "Set master_metrics_address" in done.stderr
