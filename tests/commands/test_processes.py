@@ -1,7 +1,11 @@
 """What only a new process shows: what an import loads, and that the process can end."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
+
+from testkit.commands import kvpool
 
 
 def test_importing_the_plugin_needs_only_the_standard_library():
@@ -44,3 +48,9 @@ time.sleep(0.1)
 """
     for _ in range(3):
         subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_version_is_the_one_at_the_top_of_the_changelog():
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    latest = re.search(r"^## (.+)", changelog, re.MULTILINE)[1]
+    assert kvpool("--version").stdout == f"kvpool {latest}\n"
