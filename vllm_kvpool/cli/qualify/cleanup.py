@@ -53,24 +53,31 @@ class Cleanup:
             raise NotImplementedError  # with no need to connect, which may take an NPU
         with Store(name, self._context) as store:
             clearing = Clearing(store)
-            clearing.remove_under(self._prefix)
-            is_clean = not isinstance(store.backend, MooncakeBackend) or self._finish(clearing)
+            if isinstance(store.backend, MooncakeBackend):
+                is_clean = self._clear_mooncake(clearing)
+            else:
+                clearing.remove_under(self._prefix)
+                is_clean = True
         detail = f"removed {clearing.num_removed:,} objects from {name}"
         if not is_clean:
             return Row(_CHECK, "note", f"{detail}, but some may still be leased", self._by_hand)
         return Row(_CHECK, "ok", detail)
 
-    def _finish(self, clearing: Clearing) -> bool:
-        """Mooncake may also have the built-in connector's objects, and on the `ascend` protocol it
-        spares leased ones. Says whether none is left."""
-        prefixes = self._prefix, f"{self._namespace}-"
-        # A lease should be just longer than both timeouts.
-        lease_s = 2 * max(self._context.connect_timeout_s, self._context.transfer_timeout_s)
-        for wait_s in (0, lease_s):
-            time.sleep(wait_s)
-            for prefix in prefixes:
-                clearing.remove_prefix(prefix)
-            with suppress(NotImplementedError):
-                if not any(any(clearing.store.pages(prefix)) for prefix in prefixes):
-                    return True
+    def _clear_mooncake(self, clearing: Clearing) -> bool:
+        """Says whether no object is left. It may take two tries: the master still lists what lay
+        with the engines that have just stopped, and on `ascend` leased objects are spared."""
+        with suppress(OSError):
+            if self._try_mooncake(clearing):
+                return True
+        # A lease should be just longer than both timeouts. A lender's lasts 10 s by default.
+        time.sleep(2 * max(self._context.connect_timeout_s, self._context.transfer_timeout_s))
+        return self._try_mooncake(clearing)
+
+    def _try_mooncake(self, clearing: Clearing) -> bool:
+        built_in_prefix = f"{self._namespace}-"
+        clearing.remove_under(self._prefix)
+        clearing.remove_prefix(built_in_prefix)
+        prefixes = self._prefix, built_in_prefix
+        with suppress(NotImplementedError):
+            return not any(any(clearing.store.pages(prefix)) for prefix in prefixes)
         return False
