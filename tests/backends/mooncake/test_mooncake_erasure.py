@@ -18,6 +18,7 @@ from vllm_kvpool.backends import Context, address_of, expiring_key
 from vllm_kvpool.backends.expiry import now_ms
 from vllm_kvpool.backends.mooncake import metrics_port
 from vllm_kvpool.backends.mooncake.retention import overwrite
+from vllm_kvpool.cli.qualify.cleanup import Cleanup
 from vllm_kvpool.format import keys
 from vllm_kvpool.transfer.retention import marks
 
@@ -212,6 +213,8 @@ def test_with_no_transfer_engine_of_its_own_it_overwrites_or_says_that_it_cannot
 
 @pytest.mark.soak
 def test_another_masters_port_promises_nothing_and_loses_no_record(pool, tmp_path):
+    others = ["theirs", "kvpool-expiry-in-use", *(f"kvpool-record-{n}" for n in range(300))]
+    assert set(put(pool.backend, others)) == {OK}
     address = f"127.0.0.1:{pool.master.metrics_port}"
     due = [expiring_key("kvp2:due", LONG_AGO_MS)]
     settings = SMALL | {"master_metrics_address": address}
@@ -221,3 +224,18 @@ def test_another_masters_port_promises_nothing_and_loses_no_record(pool, tmp_pat
         with pytest.raises(ConnectionError, match="another master's"):
             stray.remove_expired(now_ms())
         assert stray.exists(due) == [OK]
+
+
+def test_qualify_cleans_up_after_a_lender_that_the_master_still_lists(tmp_path, monkeypatch):
+    context = Context(serving=False, connect_timeout_s=2, transfer_timeout_s=2)
+    settings = SimpleNamespace(backends=["mooncake"], context=lambda serving: context)
+    with MooncakeMaster(tmp_path, client_ttl=3) as master, MooncakePeer(master, "16MB") as lender:
+        for name, setting in master.env(global_segment_size=0).items():
+            monkeypatch.setenv(name, setting)
+        with closing(connect(master, global_segment_size=0)) as backend:
+            assert put(backend, [f"{keys.pool_prefix('trial', 'f' * 32)}0"]) == [OK]
+        lender.kill()
+
+        (row,) = Cleanup(SimpleNamespace(namespace="trial", settings=settings)).run()
+
+        assert row.status == "ok", row.detail

@@ -4,6 +4,7 @@ import http.client
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import islice
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -15,11 +16,13 @@ from vllm_kvpool.backends.base import Entry, Usage
 PAGE_KEYS = 256
 PART_BYTES = 128 << 10
 SAMPLES = 4  # from each part
+_DISTINCTIVE = re.compile("\n(?!kvpool-)(.+)")  # not a note or a mark, which any pool may have
 
 
 class Listing(NamedTuple):
     keys: list[str]
-    samples: list[str]  # some of all the keys, whether they match or not
+    samples: list[str]  # some of the other keys too, but none that every pool has
+    is_empty: bool  # the master has no key at all
 
 
 class _InMemory(msgspec.Struct):
@@ -75,15 +78,18 @@ class MetricsPort:
         """Those of the default tenant whose start matches. The master gives all in one answer,
         which is searched a part at a time, so that the engine's threads get the GIL in between."""
         matching = re.compile(f"\n((?:{pattern}).*)", re.MULTILINE)
-        listing = Listing([], [])
+        keys: list[str] = []
+        samples: list[str] = []
+        is_empty = True
         with self._response("/get_all_keys") as response:
             while part := response.read(PART_BYTES):
                 lines = "\n" + (part + response.readline()).decode(errors="replace")
-                listing.keys.extend(filter(None, matching.findall(lines)))
-                listing.samples.extend(filter(None, lines.split("\n", SAMPLES + 1)[: SAMPLES + 1]))
+                keys.extend(filter(None, matching.findall(lines)))
+                samples.extend(found[1] for found in islice(_DISTINCTIVE.finditer(lines), SAMPLES))
+                is_empty = is_empty and lines.isspace()
             if response.length:
                 raise OSError("its list of keys breaks off")
-        return listing
+        return Listing(keys, samples, is_empty)
 
     def entries(self, keys: Sequence[str]) -> Iterator[Entry]:
         """Asking a client for the sizes would lease every object, and so reorder eviction."""

@@ -22,7 +22,6 @@ from vllm_kvpool.backends.mooncake.retention.notes import IN_USE_KEY
 from vllm_kvpool.backends.mooncake.tcp import TcpEngine
 
 CHECK_S = 2.0  # for the metrics port at start-up, which a silent one must not hold up
-_IN_EVERY_POOL = "kvpool-"  # starts the keys of the pool's own records
 WITNESS_KEYS = 16  # of a listing. One of them must exist, to show that it is this master's
 RECENT_CALLS = 1024
 
@@ -182,16 +181,16 @@ class Removal:
         if self._config.tenant_id != "default":
             raise NotImplementedError(self._why_unlisted)
         try:
-            keys, samples = self._port.keys("|".join([pattern, *map(re.escape, self._signs)]))
-            objects = [key for key in samples if not key.startswith(_IN_EVERY_POOL)]
-            witnesses = random.sample(objects, min(len(objects), WITNESS_KEYS))
+            wanted = "|".join([pattern, *map(re.escape, self._signs)])
+            keys, samples, is_empty = self._port.keys(wanted)
+            witnesses = random.sample(samples, min(len(samples), WITNESS_KEYS))
             has_witness = not witnesses or any(map(self._exists, witnesses))
             if not has_witness or any(map(self._exists, set(self._signs).difference(keys))):
                 raise self._port.unusable("it lists another master's objects")
         except NotImplementedError as error:
             self._why_unlisted = str(error)
             raise
-        return list(filter(re.compile(pattern).match, keys)) if samples else None
+        return None if is_empty else list(filter(re.compile(pattern).match, keys))
 
     def _exists(self, key: str) -> bool:
         if (outcome := self._backend.exists([key])[0]) is Outcome.FAILED:
