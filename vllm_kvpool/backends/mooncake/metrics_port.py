@@ -12,11 +12,12 @@ import msgspec
 
 from vllm_kvpool.backends._settings import host_and_port
 from vllm_kvpool.backends.base import Entry, Usage
+from vllm_kvpool.backends.mooncake.retention.notes import NOT_KV
 
 PAGE_KEYS = 256
 PART_BYTES = 128 << 10
 SAMPLES = 4  # from each part
-_DISTINCTIVE = re.compile("\n(?!kvpool-)(.+)")  # not a note or a mark, which any pool may have
+_DISTINCTIVE = re.compile(f"\n(?!{NOT_KV})(.+)")  # not a note or a mark, which any pool may have
 
 
 class Listing(NamedTuple):
