@@ -145,6 +145,15 @@ class Rig(ExitStack):
     def path(self, name):
         return self.folder / f"{next(self._numbers)}-{name}"
 
+    def image_chat_flags(self):
+        """For a chat template that gives the vision model each part of a message."""
+        template = self.path("template.jinja")
+        template.write_text(
+            "{% for part in messages[0].content %}"
+            "{{ part.text if part.type == 'text' else '<image>' }} {% endfor %}"
+        )
+        return f"--chat-template={template}", "--chat-template-content-format=openai"
+
     def pool(self, backend="file", client_ttl=3, **settings):
         if backend == "file":
             return FilePool(self.path("pool"))

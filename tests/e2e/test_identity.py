@@ -180,12 +180,7 @@ def test_prompt_embeddings_are_known_by_their_values(rig):
 def test_a_hit_ends_before_an_image_that_differs_or_is_processed_in_another_way(rig):
     from PIL import Image
 
-    template = rig.path("template.jinja")
-    template.write_text(
-        "{% for part in messages[0].content %}"
-        "{{ part.text if part.type == 'text' else '<image>' }} {% endfor %}"
-    )
-    flags = (f"--chat-template={template}", "--chat-template-content-format=openai")
+    flags = rig.image_chat_flags()
     plain = rig.plain(models.model("vision"), *flags, "--trust-request-mm-kwargs")
     engine = rig.engine(plain, pool := rig.pool())
     before, after = models.spell(prompt(200)), models.spell(prompt(200))

@@ -141,12 +141,7 @@ def test_each_of_several_api_servers_checks_its_requests(rig):
 def test_an_image_that_a_client_names_neither_hits_nor_spoils_the_pool(rig):
     from PIL import Image
 
-    template = rig.path("template.jinja")
-    template.write_text(
-        "{% for part in messages[0].content %}"
-        "{{ part.text if part.type == 'text' else '<image>' }} {% endfor %}"
-    )
-    flags = (f"--chat-template={template}", "--chat-template-content-format=openai")
+    flags = rig.image_chat_flags()
     flags += ("--enable-scale-out", "--trust-request-mm-kwargs")
     engine, pool = start(rig, "vision", *flags)
     before, after = models.spell(prompt(200)), models.spell(prompt(200))
