@@ -18,6 +18,7 @@ from vllm_kvpool.host.kv_cache import KVCache
 from vllm_kvpool.host.parents import find_parents
 from vllm_kvpool.host.patches import engine as patches
 from vllm_kvpool.host.patches.admission import AdmissionGate
+from vllm_kvpool.host.patches.operations import AnswerOperations
 from vllm_kvpool.host.patches.pauses import ReleaseWindows
 from vllm_kvpool.host.patches.replies import HoldReplies
 from vllm_kvpool.host.patches.weights import WatchCore
@@ -56,7 +57,7 @@ class Assembly:
             side = Worker(self._vllm_config, self._kv_cache_config, self.settings)
         return self._sparse.around_worker(side) if self._sparse else side
 
-    def scheduler_side(self, block_pool: Any) -> SchedulerSide:
+    def scheduler_side(self) -> SchedulerSide:
         """Once vLLM's scheduler has its KV cache manager. This patches the engine core."""
         config, settings, scheduler = self._vllm_config, self.settings, self._parents.scheduler
         has_gate = patches.needs_gate(config, settings)
@@ -69,10 +70,11 @@ class Assembly:
         elif has_gate:
             side = GatingScheduler(config, self._view_cache(), settings, lambda: scheduler.running)
         else:
-            side = IdleScheduler(block_pool, settings)
+            side = IdleScheduler(scheduler.kv_cache_manager, settings)
         if has_gate and isinstance(side, PoolScheduler | GatingScheduler):
             side.admission.queue_keeps_order = not facts.is_batch_job_scheduler(scheduler)
             needed.append(AdmissionGate(scheduler.kv_cache_manager, side.admission))
+        needed.append(AnswerOperations(scheduler, side.operations))
         needed += patches.for_faults_of_host(scheduler, config, settings)
         if self._sparse:
             needed.append(self._sparse.patch())

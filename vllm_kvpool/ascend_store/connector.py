@@ -60,7 +60,7 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         """Every version of vLLM calls this, once its scheduler has a KV cache manager."""
-        self._scheduler = self._assembly.scheduler_side(gpu_block_pool)
+        self._scheduler = self._assembly.scheduler_side()
         self._closing.callback(self._scheduler.close)
 
     def configure_dspark_prefix_cache(self, vllm_config: Any) -> bool:

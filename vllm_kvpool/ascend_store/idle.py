@@ -9,19 +9,23 @@ from typing import Any
 
 from vllm_kvpool.ascend_store.messages import Plan
 from vllm_kvpool.ascend_store.scheduler.admission import AdmissionWindow
+from vllm_kvpool.ascend_store.scheduler.operations import Operations
 from vllm_kvpool.ascend_store.scheduler.request.fields import Intake
 from vllm_kvpool.ascend_store.scheduler.request.own_cache import OwnCache
 from vllm_kvpool.ascend_store.worker.worker import EndedLoads
 from vllm_kvpool.host.facts import Request
 from vllm_kvpool.host.kv_cache import KVCache
+from vllm_kvpool.host.prefix_cache import PrefixCache
 from vllm_kvpool.settings import Settings
 from vllm_kvpool.telemetry.metrics import Recorder, Samples
 
 
 class IdleScheduler:
-    def __init__(self, block_pool: Any, settings: Settings) -> None:
-        self._own_cache = OwnCache(block_pool, queries=None)
+    def __init__(self, manager: Any, settings: Settings) -> None:
+        """`manager` is vLLM's `KVCacheManager`."""
+        self._own_cache = OwnCache(manager.block_pool, queries=None)
         self._intake = Intake(settings, Recorder(), has_frontend=False)  # it saves nothing anyway
+        self.operations = Operations(self._intake, PrefixCache(manager), self._own_cache, None)
 
     def on_new_request(self, request: Request) -> None:
         self._own_cache.on_new_request(request, self._intake.read(request).retention)
@@ -65,7 +69,7 @@ class GatingScheduler(IdleScheduler):
         settings: Settings,
         running: Callable[[], Sequence[Request]],
     ) -> None:
-        super().__init__(cache.block_pool, settings)
+        super().__init__(cache.manager, settings)
         self.admission = AdmissionWindow(vllm_config, cache, running, horizon_tokens=0)
 
     def get_num_tokens_to_load(self, request: Request, num_local_tokens: int) -> int | None:

@@ -18,7 +18,7 @@ from vllm_kvpool.format.keys import BlockHash, KeySpace
 from vllm_kvpool.host.tensors.band import Band
 from vllm_kvpool.host.weights.named import Weights, WeightsCheck
 from vllm_kvpool.store.guarded.breaker import StoreState
-from vllm_kvpool.store.jobs import LoadJob, Result, SaveJob
+from vllm_kvpool.store.jobs import LoadJob, RemoveJob, Result, SaveJob
 from vllm_kvpool.store.notes import Notes, StoreFacts
 from vllm_kvpool.store.retention.terms import Retention
 from vllm_kvpool.telemetry.metrics import LookupFailure, Samples
@@ -44,6 +44,7 @@ class Plan(KVConnectorMetadata):
     key_space: KeySpace = field(default_factory=KeySpace)  # while it is empty, there are no jobs
     loads: list[LoadJob] = field(default_factory=list)
     saves: list[SaveJob] = field(default_factory=list)  # their KV is final once this step has run
+    removals: list[RemoveJob] = field(default_factory=list)  # they follow all saves so far
     has_no_running_request: bool = False  # so a worker may wait a moment for a load
     runs_model: bool = False  # the step has tokens to compute
     test_keys: Sequence[str] = ()  # by rank, in one plan, once every rank has connected
@@ -101,6 +102,7 @@ class Query(msgspec.Struct, frozen=True, array_like=True):
     adapter: bytes | None  # an `adapter_reference`
     groups: list[GroupQuery]
     retention: Retention = Retention()  # for the store's optional layers
+    is_exact: bool = False  # no block may be taken for present without asking for it
 
 
 class Answer(msgspec.Struct, frozen=True, array_like=True):

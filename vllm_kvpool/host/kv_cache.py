@@ -17,6 +17,7 @@ class KVCache:
 
     def __init__(self, manager: Any, groups: Sequence[CacheGroup]) -> None:
         """`groups` are all of the engine's."""
+        self.manager = manager
         self.block_pool = manager.block_pool
         self.all_groups = groups  # by number
         self.groups = [group for group in groups if group.pooled]  # those that the pool keeps

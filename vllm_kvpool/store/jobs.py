@@ -47,6 +47,10 @@ class SaveJob(Job, frozen=True):
     """Writes blocks to the pool. The scheduler side holds them until every rank reports."""
 
 
+class RemoveJob(Job, frozen=True):
+    """Removes the objects of these blocks from every tier. It uses no block of the KV cache."""
+
+
 class Result(msgspec.Struct, frozen=True):
     """How a job ended on one rank, which does not touch the job's blocks again."""
 

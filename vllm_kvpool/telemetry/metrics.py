@@ -19,9 +19,12 @@ HandoffResult = Literal["complete", "timeout", "dropped", "fingerprint", "prompt
 # Why a request's hit ended where it did.
 Reason = Literal[
     "complete", "not_stored", "expired", "store_down", "lookup_timeout", "load_failed", "bypassed",
-    "cheaper_to_compute",
+    "cheaper_to_compute", "isolated", "no_weight_version",
 ]  # fmt: skip
-RequestField = Literal["kvpool_store", "kvpool_ttl_s", "kvpool_pin_s", "kvpool_explain", "unknown"]
+RequestField = Literal[
+    "kvpool_store", "kvpool_ttl_s", "kvpool_pin_s", "kvpool_explain", "kvpool_op",
+    "kvpool_from_token", "unknown",
+]  # fmt: skip
 TIER_NAMES = ("file", "memory", "mooncake", "yuanrong", "memcache", "s3", "other")
 
 # The values recorded since the last step, by `series_name`. vLLM carries connector statistics

@@ -130,7 +130,7 @@ class Engine:
             place = PlaceholderRange(offset=start, length=count)
             images = [MultiModalFeatureSpec(None, "image", identifier, place)]
         sampling = SamplingParams(
-            max_tokens=ask.length + 4 * ask.stops,
+            max_tokens=max(1, ask.length + 4 * ask.stops),
             stop_token_ids=[STOP_TOKEN],
             prompt_logprobs=0 if ask.prompt_logprobs else None,
             extra_args=None if ask.params is None else {"kv_transfer_params": ask.params},

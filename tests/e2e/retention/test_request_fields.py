@@ -56,7 +56,15 @@ class TestBehindARouter:
             assert done.returncode == 0, done.stderr
             return json.loads(done.stdout)["stores"][0]
 
-        return SimpleNamespace(pool=pool, prefill=prefill, decode=decode, ask=ask, kvpool=run)
+        def operate(tokens, operation):
+            body = {"model": decode.model, "prompt": spell(tokens), "cache_salt": SALT}
+            reply = router.post("/v1/completions", body | {"vllm_xargs": {"kvpool_op": operation}})
+            assert reply["choices"][0]["text"] == ""
+            return reply["kv_transfer_params"]["kvpool_explain"]
+
+        return SimpleNamespace(
+            pool=pool, prefill=prefill, decode=decode, ask=ask, operate=operate, kvpool=run
+        )
 
     # The answer to each prompt of 250 tokens fills a block, which the decoder saves.
 
@@ -97,6 +105,14 @@ class TestBehindARouter:
         fleet.ask(other)
         fill(fleet.pool.folder, 2 * CAPACITY_BYTES // 4096)
         assert [fleet.prefill.hit(tokens) for tokens in (pinned, other)] == [249, 0]
+
+    def test_a_prompt_is_looked_up_and_forgotten(self, fleet):
+        tokens, missing = prompt(250), {"local_tokens": 0, "pool_tokens": 0, "reason": "not_stored"}
+        assert fleet.operate(tokens, "lookup") == missing
+        assert fleet.ask(tokens, SALT, kvpool_ttl_s=600, kvpool_pin_s=600)["pool_tokens"] == 249
+        assert fleet.operate(tokens, "lookup")["pool_tokens"] == 249
+        assert fleet.operate(tokens, "forget") == missing
+        assert fleet.prefill.hit(tokens, cache_salt=SALT) == 0
 
     def test_clear_forgets_one_tenant_whose_salt_is_in_no_log(self, fleet):
         tokens = prompt(250)

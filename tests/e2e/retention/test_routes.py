@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import sys
 
 import pytest
@@ -19,6 +20,8 @@ from vllm_kvpool.cli.engines import servers
 from vllm_kvpool.format.keys import salt_tag
 
 IMAGE_TOKEN = 3
+WITH_XARGS = ("/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses")
+WITH_XARGS += ("/invocations",)
 POOLING = ("--runner=pooling", "--convert=embed", '--pooler-config={"pooling_type":"LAST"}')
 
 
@@ -49,6 +52,73 @@ class TestAServer:
     @pytest.mark.parametrize("route", GENERATING)
     def test_a_route_keeps_its_promises(self, served, route):
         routes.assert_keeps_promises(*served, route)
+
+    @pytest.mark.parametrize("route", WITH_XARGS)
+    def test_a_route_looks_a_prompt_up_and_forgets_it(self, served, route):
+        engine, pool = served
+        before, body = set(pool.keys()), GENERATING[route](prompt(300)) | {"cache_salt": "own"}
+        work = ("vllm:prompt_tokens_total", "vllm:kvpool_loaded_tokens_total")
+
+        def operate(**xargs):
+            done = engine.metric(*work)
+            said = engine.post(route, body | {"model": engine.model, "vllm_xargs": xargs})
+            assert engine.metric(*work) == done
+            said = said["kv_transfer_params"]["kvpool_explain"]
+            return said["pool_tokens"], said["reason"]
+
+        assert (operate(kvpool_op="lookup"), set(pool.keys())) == ((0, "not_stored"), before)
+        computed = answer(engine, route, body | {"vllm_xargs": {"kvpool_pin_s": 600}})
+        assert operate(kvpool_op="lookup") == (256, "complete")
+        assert operate(kvpool_op="forget", kvpool_from_token=200) == (128, "not_stored")
+        loaded = engine.counting("loaded_tokens")
+        assert (answer(engine, route, body), loaded()) == (computed, 128)
+        assert (operate(kvpool_op="forget"), set(pool.keys())) == ((0, "not_stored"), before)
+
+    @pytest.mark.parametrize("route", WITH_XARGS)
+    @pytest.mark.parametrize("xargs", [{"kvpool_explain": 1}, {"kvpool_op": "lookup"}])
+    def test_a_stream_is_explained_in_the_log(self, served, route, xargs):
+        engine, body = served[0], GENERATING[route](prompt(300))
+        body |= {"cache_salt": "own", "stream": True, "vllm_xargs": xargs}
+        status, text = routes.send(engine, route, body)
+        assert status == 200 and '"error":{' not in text, text
+        reply_id = re.search(r'"id": ?"([^"]+)"', text)[1]
+        line = rf"kvpool explains request '{reply_id}.*\"not_stored\""
+        eventually(lambda: re.search(line, engine.output()), "it is logged")
+
+    @pytest.mark.parametrize(
+        ("salt", "xargs", "words"),
+        [
+            (None, {"kvpool_op": "forget"}, "needs the cache_salt"),
+            (None, {"kvpool_op": "lookup"}, "Give a cache_salt"),
+            ("own", {"kvpool_from_token": 5}, "goes only with"),
+            *(("own", {"kvpool_op": junk}, "must be") for junk in ("Forget", "", 1, ["lookup"])),
+            *(
+                ("own", {"kvpool_op": "forget", "kvpool_from_token": junk}, "whole number")
+                for junk in (-1, 1.5, "nan", "end", [1])
+            ),
+        ],
+    )
+    def test_a_bad_operation_gets_a_400_and_the_engine_lives(self, served, salt, xargs, words):
+        engine = served[0]
+        for route in WITH_XARGS:
+            body = GENERATING[route](prompt(130)) | {"cache_salt": salt, "vllm_xargs": xargs}
+            status, text = routes.send(engine, route, body)
+            assert status == 400 and words in text, (route, text)
+        assert engine.complete(prompt(9), 2).tokens
+
+    @pytest.mark.parametrize(
+        "more",
+        [{"n": 3}, {"echo": True}, {"logprobs": 2}, {"prompt_logprobs": 1}, routes.BEAMS]
+        + [{"structured_outputs": {"regex": "a+"}}, {"min_tokens": 2}],
+    )
+    def test_an_operation_with_other_parameters_saves_nothing(self, served, more):
+        engine, pool = served
+        before, body = set(pool.keys()), GENERATING["/v1/completions"](prompt(130)) | more
+        body |= {"cache_salt": "own", "vllm_xargs": {"kvpool_op": "forget"}}
+        status, text = routes.send(engine, "/v1/completions", body | {"logprobs": None} | more)
+        assert status == 200, text
+        engine.settle()
+        assert set(pool.keys()) == before
 
     def test_a_background_response_keeps_its_terms_after_its_reply(self, served):
         engine, pool = served

@@ -103,3 +103,17 @@ def test_own_store(rig, gqa):
     pool = SimpleNamespace(options=options, env=own_store.install(rig.path("package")))
     first, second, tokens = rig.engine(gqa, pool), rig.engine(gqa, pool), prompt(513)
     assert [first.hit(tokens), second.hit(tokens)] == [0, 512]
+
+
+def test_documents(rig, gqa):
+    page, host = Page("documents.md"), Host(rig, gqa.model)
+    page.serve(host, 8000)
+    page.run(host)
+    page.run(host)
+    wait_for_saves(host, "localhost:8000")
+    page.run(host)
+    assert '"local_tokens":896' in host.run("sh send.sh '\"kvpool_explain\": 1'").stdout
+    assert_reply_is_right(host, gqa)
+    page.run(host)
+    assert not list(host.home.rglob("kvp2:*.safetensors"))
+    assert not page.blocks

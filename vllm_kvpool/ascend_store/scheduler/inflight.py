@@ -12,7 +12,7 @@ from vllm_kvpool.ascend_store.scheduler.held_blocks import HeldBlocks
 from vllm_kvpool.ascend_store.scheduler.request.explanation import Explanation
 from vllm_kvpool.ascend_store.scheduler.speeds import Speeds
 from vllm_kvpool.host.kv_cache import KVCache
-from vllm_kvpool.store.jobs import LoadJob, Result, SaveJob
+from vllm_kvpool.store.jobs import LoadJob, RemoveJob, Result, SaveJob
 from vllm_kvpool.store.notes import Notes
 from vllm_kvpool.telemetry.metrics import JobFailure, Metric, Recorder
 
@@ -43,6 +43,12 @@ class _Save:
     written_block_ids: set[int] = field(default_factory=set)
 
 
+@dataclass(slots=True)
+class Removal:
+    num_ranks_left: int
+    has_failed: bool = False
+
+
 class InflightJobs:
     """The jobs that some rank has yet to report. Each save holds its blocks until then.
 
@@ -67,6 +73,8 @@ class InflightJobs:
         self._job_ids = itertools.count()
         self._loads: dict[int, _Load] = {}  # by job id
         self._saves: dict[int, _Save] = {}  # by job id, oldest first
+        self._removals: dict[int, Removal] = {}  # by job id
+        self._unsent_removals: list[RemoveJob] = []
         self._unsent_loads: list[LoadJob] = []
         self._unsent_saves: list[SaveJob] = []
         self.unsent_votes: list[AdapterVote] = []  # the ranks count them
@@ -74,7 +82,7 @@ class InflightJobs:
         self._num_held_recorded = 0
 
     def __len__(self) -> int:
-        return len(self._loads) + len(self._saves)
+        return len(self._loads) + len(self._saves) + len(self._removals)
 
     def frees_blocks_soon(self) -> bool:
         """Whether to wait for held blocks instead of preempting. Not behind a slow store."""
@@ -107,16 +115,26 @@ class InflightJobs:
         self._saves[job.id] = _Save(job, cursor, runtime.now(), self._num_ranks)
         self._unsent_saves.append(job)
 
+    def start_removal(self, job: RemoveJob) -> Removal:
+        """The result follows the ranks' reports."""
+        self._removals[job.id] = Removal(self._num_ranks)
+        self._unsent_removals.append(job)
+        return self._removals[job.id]
+
     def send_with(self, plan: Plan) -> None:
         """Put the jobs that have started since the last plan into this one."""
         plan.loads = self._unsent_loads
         plan.saves = self._unsent_saves
         self._unsent_loads = []
         self._unsent_saves = []
+        plan.removals, self._unsent_removals = self._unsent_removals, []
         plan.adapter_votes, self.unsent_votes = self.unsent_votes, []
 
     def on_result(self, result: Result) -> None:
         """Count one rank's report. The last rank's ends the job."""
+        if removal := self._removals.get(result.job_id):
+            self._on_removal_result(removal, result)
+            return
         job = self._loads.get(result.job_id) or self._saves[result.job_id]
         job.notes.add(result.notes)
         if job.num_ranks_left == 1:
@@ -176,6 +194,12 @@ class InflightJobs:
         if self._publishes_events:
             request = save.cursor.request
             self._events += stored_events(self._cache, request, save.job, save.written_block_ids)
+
+    def _on_removal_result(self, removal: Removal, result: Result) -> None:
+        removal.has_failed |= result.failure is not None
+        removal.num_ranks_left -= 1
+        if not removal.num_ranks_left:
+            del self._removals[result.job_id]
 
     def _num_written_tokens(self, save: _Save) -> int:
         """Counted in the group that wrote the most, since a window writes only some blocks."""

@@ -57,6 +57,7 @@ class Lookup:
     search: PrefixSearch
     num_local_tokens: int  # the engine's own hit, when vLLM last asked about the request
     arrived_at: float = 0.0  # of the request
+    is_proof: bool = False  # its client will be told whether the pool has the prompt
     state: LookupState = LookupState.TO_ASK
     asked: _Asked = field(default_factory=_Asked)
     known_at: float = -math.inf  # when the hit was true. It stays usable while it is being renewed
@@ -129,21 +130,27 @@ class Lookups:
 
     def _ask(self, lookup: Lookup, now: float) -> None:
         search, identity = lookup.search, lookup.identity
-        if lookup.num_local_tokens >= search.max_hit_tokens:  # the pool could add nothing
-            lookup.asked = lookup.asked._replace(from_token=lookup.num_local_tokens)
+        from_token = lookup.num_local_tokens
+        if lookup.is_proof and from_token >= search.max_hit_tokens:
+            from_token = 0
+        if from_token >= search.max_hit_tokens:  # the pool could add nothing
+            lookup.asked = lookup.asked._replace(from_token=from_token)
             self._settle(lookup, known_at=now)
             return
         num_tokens = max(search.end_token, MIN_QUERY_TOKENS)
         if not self._queries.has_room(num_tokens):
             return
-        groups = search.next_queries(lookup.num_local_tokens, self._workers.bands)
-        key_space = self._workers.key_space
         query = Query(
-            self._queries.new_id(), key_space, identity.adapter, groups, identity.retention
+            self._queries.new_id(),
+            self._workers.key_space,
+            identity.adapter,
+            search.next_queries(from_token, self._workers.bands),
+            identity.retention,
+            is_exact=lookup.is_proof,
         )
         if self._queries.send(query, partial(self._on_answer, lookup), num_tokens):
             lookup.state = LookupState.ASKED
-            lookup.asked = _Asked(query.id, now, lookup.num_local_tokens)
+            lookup.asked = _Asked(query.id, now, from_token)
         elif self._queries.worker_never_connects:
             self._drop(lookup, "worker")
 

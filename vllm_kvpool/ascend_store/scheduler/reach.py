@@ -45,7 +45,8 @@ class Reach:
             is_handoff = legs.is_prefill or legs.is_decode
             end_token = self.tail_end(tracked, is_handoff=is_handoff) or end_token
         search = PrefixSearch(self._cache, identity.chain, end_token, request.num_tokens)
-        return Lookup(identity, search, tracked.num_local_tokens, tracked.arrived_at)
+        is_proof = tracked.fields.explains or tracked.fields.operation is not None
+        return Lookup(identity, search, tracked.num_local_tokens, tracked.arrived_at, is_proof)
 
     def tail_end(self, tracked: TrackedRequest, *, is_handoff: bool) -> int | None:
         """Where the prompt's tail ends, if the prompt has a tail that is to be an object."""

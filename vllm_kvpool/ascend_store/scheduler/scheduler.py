@@ -12,6 +12,7 @@ from vllm_kvpool.ascend_store.scheduler.inflight import InflightJobs
 from vllm_kvpool.ascend_store.scheduler.loads import Loads
 from vllm_kvpool.ascend_store.scheduler.look_ahead import LookAhead
 from vllm_kvpool.ascend_store.scheduler.lookup import Lookups
+from vllm_kvpool.ascend_store.scheduler.operations import Operations, PoolAccess
 from vllm_kvpool.ascend_store.scheduler.provenance import Provenance
 from vllm_kvpool.ascend_store.scheduler.queries import Queries
 from vllm_kvpool.ascend_store.scheduler.reach import Reach
@@ -29,6 +30,7 @@ from vllm_kvpool.ascend_store.scheduler.workers import Workers
 from vllm_kvpool.host import facts
 from vllm_kvpool.host.facts import Request
 from vllm_kvpool.host.kv_cache import KVCache
+from vllm_kvpool.host.prefix_cache import PrefixCache
 from vllm_kvpool.settings import Settings
 from vllm_kvpool.telemetry.metrics import Metric, Recorder, Samples
 
@@ -89,6 +91,12 @@ class PoolScheduler:
         self.saves = Saves(vllm_config, cache, workers, self._inflight, recorder)
         self.replies = Replies(workers, settings.transfer_timeout_s, recorder)
 
+        # The requests that only ask about a prompt, or remove it.
+        access = PoolAccess(
+            cache, self._requests, self.weights, workers, self._reach, self._lookups, self._inflight
+        )
+        self.operations = Operations(intake, PrefixCache(cache.manager), self._own_cache, access)
+
         self._admitted_in_step: dict[str, TrackedRequest] = {}
         self._has_unsent_metrics = False
         self._num_empty_steps = 0
@@ -104,7 +112,7 @@ class PoolScheduler:
 
     @property
     def _awaits_reports(self) -> bool:
-        has_open_work = len(self._inflight) > 0 or len(self.replies) > 0
+        has_open_work = any(map(len, (self._inflight, self.replies, self.operations)))
         return has_open_work or self._has_unsent_metrics or self._workers.awaits_hellos
 
     def frees_blocks_soon(self) -> bool:
@@ -164,7 +172,7 @@ class PoolScheduler:
             self._tracing.record(tracked, self._workers.fingerprint)
             if tracked.lookup and tracked.legs.hint:
                 self._arrivals.count(tracked.legs.hint, tracked.lookup)
-        tracked.explain(num_tokens_to_load)
+        tracked.explain(num_tokens_to_load, self.weights.why_apart)
         if tracked.lookup:
             self._lookups.count(tracked.lookup)
             if tracked.skips_part_of_hit:

@@ -20,8 +20,9 @@ from vllm_kvpool.device.task_queue import has_ended_queue
 from vllm_kvpool.format.keys import KeyPrefix
 from vllm_kvpool.runtime import DaemonPool, Deadline
 from vllm_kvpool.store.chunks import Chunk, plan_chunks
-from vllm_kvpool.store.jobs import LoadJob, Result, SaveJob
+from vllm_kvpool.store.jobs import LoadJob, RemoveJob, Result, SaveJob
 from vllm_kvpool.store.open import Store
+from vllm_kvpool.store.retention.removal import run_removal
 from vllm_kvpool.store.view import Refusal
 from vllm_kvpool.telemetry.metrics import JobFailure, Metric, Operation, Recorder
 
@@ -66,6 +67,11 @@ class Transfers:
     def save(self, job: SaveJob, prefix: KeyPrefix, fence: Fence) -> None:
         save = partial(self._save, job, prefix, self._new_deadline())
         self.save_threads.submit(partial(self._run, job.id, fence, save))
+
+    def remove(self, job: RemoveJob, prefix: KeyPrefix, fence: Fence) -> None:
+        """On the thread of the saves, so that no earlier one brings an object back."""
+        remove = partial(run_removal, self._store, job, self._layouts, prefix, self._new_deadline())
+        self.save_threads.submit(partial(self._run, job.id, fence, remove))
 
     def use_layouts(self, layouts: Sequence[ObjectLayout]) -> None:
         """The KV cache has other tensors of the same kind. No job is running."""

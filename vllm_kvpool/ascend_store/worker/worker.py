@@ -21,7 +21,7 @@ from vllm_kvpool.host.weights.adapters import Adapters
 from vllm_kvpool.runtime import Deadline
 from vllm_kvpool.settings import Settings
 from vllm_kvpool.store.guarded.breaker import StoreState
-from vllm_kvpool.store.jobs import Job, LoadJob, Result, SaveJob
+from vllm_kvpool.store.jobs import Job, LoadJob, Result
 
 JobT = TypeVar("JobT", bound=Job)
 
@@ -57,7 +57,7 @@ class Worker:
         self._transfers: Transfers | None = None  # until `start`
         self._lookup_server: LookupServer | None = None  # on rank 0, from the first step
         self._plan = Plan("")
-        self._unstarted_saves: list[SaveJob] = []
+        self._has_started_saves = True  # of that plan
         self._running: dict[int, Job] = {}  # by id, until `collect` takes the result
         self._report = Report()  # what the next call of `report` sends
         self._reported_state: StoreState | None = None
@@ -89,7 +89,7 @@ class Worker:
         self.start_saves()
         self._plan = plan
         self._weights.begin_step(plan.weights_check)
-        self._unstarted_saves = plan.saves
+        self._has_started_saves = False
         for job_id in self._agreement.count(plan.adapter_votes):
             assert self._transfers is not None
             self._transfers.results.put(Result(job_id, "adapter"))
@@ -110,9 +110,10 @@ class Worker:
         assert self._transfers is not None
         if self._plan.runs_model:
             self._set_up.on_forward()
-        saves = self._unstarted_saves
-        self._unstarted_saves = []
-        self._start(self._transfers.save, saves)
+        if not self._has_started_saves:
+            self._has_started_saves = True
+            self._start(self._transfers.save, self._plan.saves)
+            self._start(self._transfers.remove, self._plan.removals)
 
     def collect(self) -> EndedLoads:
         """Take the jobs that have ended. The next report holds their results."""
@@ -199,8 +200,8 @@ class Worker:
         prefix = self._key_prefix(query.key_space, query.adapter)
         if prefix is None or (query.adapter and self.adapters.files_have_changed(query.adapter)):
             return Answer(query.id, [], runtime.now(), "adapter")
-        loads_must_not_fail = self._settings.on_load_failure == "fail"
-        return answers.look_up(self._store, prefix, query, is_exact=loads_must_not_fail)
+        is_exact = query.is_exact or self._settings.on_load_failure == "fail"
+        return answers.look_up(self._store, prefix, query, is_exact=is_exact)
 
     def _key_prefix(self, key_space: KeySpace, adapter: bytes | None) -> KeyPrefix | None:
         return key_prefix(self._settings.namespace, key_space, adapter, self.adapters)

@@ -54,6 +54,8 @@ class Call:
             return
         values = fields.read_values(places)
         self.values = {name: values[name] for name in _PRIVACY_FIELDS if name in values}
+        if fields.OPERATION in values:  # which vLLM may drop, and then runs the prompt
+            self.values[fields.STORE] = False
         self.is_read, self.refusal = True, None
 
     @property

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vllm_kvpool.host.frontend import media, routes
+from vllm_kvpool.host.frontend import fields, media, routes
 from vllm_kvpool.host.frontend.calls import Call, current_call
 from vllm_kvpool.host.frontend.nesting import check_nesting
 from vllm_kvpool.host.frontend.note import Note, attach_note
@@ -31,9 +31,18 @@ def _check(request: Any, call: Call) -> None:
         raise routes.RefusalError(call.refusal)
     check_nesting(_free_form_values(request))
     request.cache_salt = request.cache_salt or call.salt or None
+    _check_operation(request, call)
     features = request.mm_features or ()
     named = tuple(index for index, item in enumerate(features) if not media.is_hashed(item))
     attach_note(request, Note(call.arrived_s, call.values, named, call.shows_hits, call.is_read))
+
+
+def _check_operation(request: Any, call: Call) -> None:
+    extra_args = getattr(request.sampling_params, "extra_args", None) or {}
+    values = fields.read_values(fields.places_in(extra_args, extra_args.get(fields.PARAMS)))
+    has_salt = bool(request.cache_salt)
+    if refusal := fields.why_refused(values, has_salt=has_salt, shows_hits=call.shows_hits):
+        raise routes.RefusalError(refusal)
 
 
 def _free_form_values(request: Any) -> list[tuple[Any, Any]]:

@@ -65,10 +65,15 @@ ENGINE_CORE = (
     Target(
         "Scheduler",
         "update_from_output",
-        "HoldReplies ContainFailures LiftFences OwnFailuresFirst ForgetFinishedHeads",
+        "HoldReplies AnswerOperations ContainFailures LiftFences OwnFailuresFirst "
+        "ForgetFinishedHeads",
     ),
-    Target("Scheduler", "add_request", "DelayReusedIds"),
-    Target("Scheduler", "finish_requests", "HoldReplies ForgetFinishedHeads DelayReusedIds"),
+    Target("Scheduler", "add_request", "DelayReusedIds AnswerOperations"),
+    Target(
+        "Scheduler",
+        "finish_requests",
+        "HoldReplies AnswerOperations ForgetFinishedHeads DelayReusedIds",
+    ),
     Target("Scheduler", "_free_blocks", "DelayReusedIds"),
     Target("Scheduler", "has_requests", "StepForJobs"),
     Target("Scheduler", "get_num_unfinished_requests", "PauseWithoutLoaders"),
@@ -147,7 +152,7 @@ READS = {
     "pause_state recompute_kv_load_failures requests running waiting",
     "KVCacheManager": "block_pool coordinator evict_blocks free get_block_ids",
     "KVCacheCoordinator": "block_pool find_longest_cache_hit single_type_managers",
-    "BlockPool": "evict_blocks free_blocks touch",
+    "BlockPool": "enable_caching evict_blocks free_blocks hash_block_size touch",
     "EngineCore": "collective_rpc is_sleeping model_executor sleep",
     "WorkerWrapperBase": "global_rank",
     "InputProcessor": "renderer vllm_config",

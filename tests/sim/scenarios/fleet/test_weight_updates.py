@@ -189,3 +189,16 @@ def test_nothing_is_saved_from_a_deep_sleep_until_the_weights_are_back(plain_wor
     set_version(engine, "default")
     assert hits(world, engine) == [0]
     assert world.store.puts.total() > num_puts
+
+
+@each(("options", "reason"), [({}, "isolated"), (VERSIONED, "no_weight_version")])
+@each("fields", [{"kvpool_explain": 1}, {"kvpool_op": "lookup"}, {"kvpool_op": "forget"}])
+def test_a_miss_after_an_update_names_the_update(plain_world, options, reason, fields):
+    world, engine = plain_world, plain_world.start(options=options)
+    assert hits(world, engine, engine, ask=Ask(PROMPT, salt="own")) == [0, 20]
+    pause(world, engine)
+    write_weights(engine)
+    engine.core.resume_scheduler()
+    ask = Ask(PROMPT, 0 if "kvpool_op" in fields else 1, salt="own", params=fields)
+    said = world.serve(engine, ask).params["kvpool_explain"]
+    assert said == {"local_tokens": 0, "pool_tokens": 0, "reason": reason}

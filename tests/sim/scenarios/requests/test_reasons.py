@@ -1,5 +1,7 @@
 """Each request is told why its hit ended, and counted once under that reason."""
 
+import json
+
 from testkit.sim.model import PREFILL, Ask
 from tests.sim.scenarios.support import ASK, PROMPT, always, each, keys_at, pair, total
 from vllm_kvpool.store.open import Store
@@ -30,6 +32,26 @@ def test_a_miss_a_hit_and_a_hit_that_the_engines_own_cache_starts(world):
     world.store.evict(*keys_at(world, 12))
     assert explained(world, first) == (0, 12, "not_stored")
     assert world.serve(first, ASK).params is None
+
+
+def test_a_hit_in_the_engines_own_cache_is_complete_only_if_the_pool_has_it(plain_world):
+    world, engine = plain_world, plain_world.start(prefix_cache=True)
+    private = Ask(PROMPT, params=EXPLAIN | {"kvpool_store": 0})
+    world.serve(engine, private)
+    said = world.serve(engine, private).params["kvpool_explain"]
+    assert said == {"local_tokens": 20, "pool_tokens": 0, "reason": "not_stored"}
+    engine.metrics.clear()
+    assert (world.serve(engine, ASK).cached, counts(engine)) == (20, {"bypassed": 1})
+    assert explained(world, engine) == (20, 0, "complete")
+
+
+def test_an_explanation_is_logged_with_its_requests_id(plain_world):
+    world, engine = plain_world, plain_world.start()
+    world.serve(engine, ASK)
+    reply = world.serve(engine, Ask(PROMPT, params=EXPLAIN))
+    said = json.dumps(reply.params["kvpool_explain"])
+    lines = [line for line in world.log if "explains" in line]
+    assert lines == [f"kvpool explains request {reply.request.request_id!r}: {said}"]
 
 
 @each(

@@ -1,10 +1,15 @@
 """How far a request hit, and why no further: for its reply, and for a metric."""
 
+import json
+import logging
 from dataclasses import dataclass
 from typing import Any
 
 from vllm_kvpool.ascend_store.scheduler.lookup import Lookup
+from vllm_kvpool.host.frontend.fields import EXPLAIN
 from vllm_kvpool.telemetry.metrics import JobFailure, LookupFailure, Metric, Reason, Recorder
+
+logger = logging.getLogger("vllm.kvpool")
 
 _OF_FAILED_LOOKUPS: dict[LookupFailure, Reason] = {
     "breaker": "store_down",
@@ -13,7 +18,6 @@ _OF_FAILED_LOOKUPS: dict[LookupFailure, Reason] = {
     "worker": "lookup_timeout",
     "unreadable": "load_failed",
     "adapter": "bypassed",
-    "weights": "bypassed",
 }
 
 
@@ -42,23 +46,31 @@ class Explanation:
             self.pool_tokens = max(0, self.pool_tokens)
         recorder.record(Metric.REQUESTS, 1, self.reason)
 
-    def for_reply(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("local_tokens", "pool_tokens", "reason")}
+    def tell(self, request_id: str) -> dict[str, Any]:
+        """The reply's parameters. Most streams have no place for those, so it is logged too."""
+        said = {name: getattr(self, name) for name in ("local_tokens", "pool_tokens", "reason")}
+        logger.info("kvpool explains request %r: %s", request_id, json.dumps(said))
+        return {EXPLAIN: said}
 
 
-def why_hit_ended(lookup: Lookup | None, end_token: int, *, is_cheaper_to_compute: bool) -> Reason:
-    """For a request that gets blocks for a hit up to `end_token`."""
+def why_hit_ended(lookup: Lookup | None, end_token: int, why_apart: Reason | None) -> Reason:
+    """For a hit up to `end_token`. `why_apart` is that of `WeightVersions`."""
     if lookup is None:
         return "bypassed"
-    if is_cheaper_to_compute:
-        return "cheaper_to_compute"
-    if end_token >= lookup.search.max_hit_tokens:
+    search = lookup.search
+    if lookup.num_local_tokens >= search.max_hit_tokens > 0:  # the pool had no part in this hit
+        if not lookup.is_proof:
+            return "bypassed"
+        end_token = search.longest_hit(0)
+    elif end_token < lookup.num_hit_tokens:  # another connector loads it
+        return "bypassed"
+    if end_token >= search.max_hit_tokens:
         is_all_known = lookup.identity.num_known_tokens >= lookup.identity.prompt_end
         return "complete" if is_all_known else "bypassed"
+    if lookup.failure == "weights":
+        return why_apart or "bypassed"
     if lookup.failure:
         return _OF_FAILED_LOOKUPS[lookup.failure]
-    if end_token < lookup.num_hit_tokens:  # another connector loads it
-        return "bypassed"
     if lookup.notes.ends_at_expired:
         return "expired"
-    return "store_down" if lookup.notes.lacks_tier else "not_stored"
+    return "store_down" if lookup.notes.lacks_tier else why_apart or "not_stored"

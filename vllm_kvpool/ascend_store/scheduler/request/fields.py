@@ -10,13 +10,16 @@ from vllm_kvpool.host.frontend.fields import (
     ARRIVED,
     BAD,
     EXPLAIN,
-    PARAMS,
+    FROM_TOKEN,
+    OPERATION,
     PIN,
     STORE,
     TTL,
     UNKNOWN,
     Values,
+    places_in,
     read_values,
+    why_refused,
 )
 from vllm_kvpool.host.frontend.media import ClaimedHashes
 from vllm_kvpool.host.frontend.note import Note, take_note
@@ -41,6 +44,8 @@ class Fields(NamedTuple):
     ttl_s: float | None = None
     pin_s: float | None = None
     explains: bool = False
+    operation: str | None = None  # BAD for one that is refused
+    from_token: int = 0
 
     def for_decoder(self) -> dict[str, Any]:
         """What a prefiller's reply repeats, since it replaces the client's `kv_transfer_params`."""
@@ -87,23 +92,26 @@ class Intake:
     def _fields(self, request: Request, note: Note) -> Fields:
         """A bad value is counted, and gets the private reading."""
         xargs = getattr(request.sampling_params, "extra_args", None)
-        places = (("vllm_xargs", xargs), (PARAMS, request.kv_transfer_params))
-        values = read_values(
-            ((where, given.items()) for where, given in places if isinstance(given, dict)),
-            known=note.values,
-        )
+        values = read_values(places_in(xargs, request.kv_transfer_params), known=note.values)
+        if why_refused(values, has_salt=bool(request.cache_salt), shows_hits=note.shows_hits):
+            values[OPERATION] = BAD  # it has passed no check in a frontend
+        operation = str(values[OPERATION]) if OPERATION in values else None
         if values.get(EXPLAIN) and not (request.cache_salt or note.shows_hits):
             values[EXPLAIN] = BAD  # it would confirm a guess at another client's prompt
         for name, value in values.items():
             if value == BAD:
                 self._recorder.record(Metric.BAD_FIELDS, 1, name)
                 values[name] = False
-        forbids = not all(values.get(name, True) for name in (STORE, TTL, UNKNOWN))
+        forbids = bool(operation) or not all(
+            values.get(name, True) for name in (STORE, TTL, UNKNOWN)
+        )
         return Fields(
             may_store=not (forbids or self._may_have_lost_fields(request, note, values)),
             ttl_s=float(values[TTL]) if TTL in values else None,
             pin_s=float(values.get(PIN, 0)) or None,
             explains=bool(values.get(EXPLAIN)),
+            operation=None if request.resumable else operation,
+            from_token=int(values.get(FROM_TOKEN, 0)),
         )
 
     def _may_have_lost_fields(self, request: Request, note: Note, values: Values) -> bool:

@@ -11,8 +11,8 @@ from vllm_kvpool.ascend_store.scheduler.request.explanation import Explanation, 
 from vllm_kvpool.ascend_store.scheduler.request.fields import Fields
 from vllm_kvpool.ascend_store.scheduler.request.identity import Identity
 from vllm_kvpool.host.facts import Request
-from vllm_kvpool.host.frontend.fields import ARRIVED, EXPLAIN
-from vllm_kvpool.telemetry.metrics import Recorder
+from vllm_kvpool.host.frontend.fields import ARRIVED
+from vllm_kvpool.telemetry.metrics import Reason, Recorder
 
 
 class Phase(Enum):
@@ -75,14 +75,13 @@ class TrackedRequest:
             params[ARRIVED] = retention.arrived_ms
         return params
 
-    def explain(self, num_tokens_to_load: int) -> None:
+    def explain(self, num_tokens_to_load: int, why_apart: Reason | None) -> None:
         """The request gets blocks, while it still has its lookup."""
         if self.explanation is None:
-            reason = why_hit_ended(
-                self.lookup,
-                self.num_local_tokens + num_tokens_to_load,
-                is_cheaper_to_compute=self.skips_part_of_hit,
-            )
+            reason: Reason = "cheaper_to_compute"
+            if not self.skips_part_of_hit:
+                end_token = self.num_local_tokens + num_tokens_to_load
+                reason = why_hit_ended(self.lookup, end_token, why_apart)
             self.explanation = Explanation(self.num_local_tokens, num_tokens_to_load, reason)
 
     def final_explanation(self, recorder: Recorder) -> dict[str, Any]:
@@ -92,4 +91,4 @@ class TrackedRequest:
         if self.phase is Phase.LOADING and self.request.status.name == "FINISHED_ERROR":
             self.explanation.on_load_failed("store")  # vLLM ends it before the ranks' reports come
         self.explanation.finish(0, recorder)
-        return {EXPLAIN: self.explanation.for_reply()} if self.fields.explains else {}
+        return self.explanation.tell(self.request.request_id) if self.fields.explains else {}

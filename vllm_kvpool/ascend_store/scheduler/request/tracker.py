@@ -42,8 +42,12 @@ class Tracker:
 
     def track(self, request: Request) -> TrackedRequest:
         """The request's state, which starts with the first call."""
-        if tracked := self.by_id.get(request.request_id):
-            return tracked
+        if (tracked := self.by_id.get(request.request_id)) is None:
+            tracked = self.by_id[request.request_id] = self.read(request)
+        return tracked
+
+    def read(self, request: Request) -> TrackedRequest:
+        """A new state for the present weights, which is not kept."""
         legs = Legs.of(request, self._settings)
         fields, retention, named_media = self._intake.read(request)
         identity = identify(
@@ -57,9 +61,7 @@ class Tracker:
         identity.retention = retention._replace(min_life_s=self._min_life_s(legs))
         self._own_cache.on_new_request(request, identity.retention)
         cursor = self._cursor(request, identity, legs) if fields.may_store else None
-        tracked = TrackedRequest(request, identity, legs, fields, cursor, runtime.now())
-        self.by_id[request.request_id] = tracked
-        return tracked
+        return TrackedRequest(request, identity, legs, fields, cursor, runtime.now())
 
     def forget(self, request_id: str) -> None:
         del self.by_id[request_id]

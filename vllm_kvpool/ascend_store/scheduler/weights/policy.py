@@ -19,6 +19,7 @@ from vllm_kvpool.host.patches.weights import SET_VERSION_RPC
 from vllm_kvpool.host.weights.core import Core, has_stale_kv
 from vllm_kvpool.host.weights.named import Weights, WeightsCheck
 from vllm_kvpool.settings import OnReset
+from vllm_kvpool.telemetry.metrics import Reason
 
 logger = logging.getLogger("vllm.kvpool")
 
@@ -62,6 +63,17 @@ class WeightVersions:
         """The version that keys must name, if any."""
         is_named = self._policy != "isolate" and self._version != FIRST_VERSION
         return self._version if is_named else None
+
+    @property
+    def why_apart(self) -> Reason | None:
+        """Why the engine cannot hit what was stored before its last reset or update, unless a
+        version says so."""
+        if self._version is None:
+            return "no_weight_version"
+        weights = self.checks.weights
+        if weights is None:
+            return "isolated" if self.checks.last_known else None  # else it is still starting
+        return None if weights.are_as_loaded else "isolated"
 
     @property
     def epoch(self) -> str:

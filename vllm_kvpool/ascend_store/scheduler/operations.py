@@ -1,0 +1,165 @@
+"""The requests that have `kvpool_op`. They get no blocks, and their reply is an explanation."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_kvpool.ascend_store.scheduler.inflight import InflightJobs
+from vllm_kvpool.ascend_store.scheduler.lookup import Lookups
+from vllm_kvpool.ascend_store.scheduler.reach import Reach
+from vllm_kvpool.ascend_store.scheduler.request.explanation import Explanation, why_hit_ended
+from vllm_kvpool.ascend_store.scheduler.request.fields import Fields, Intake
+from vllm_kvpool.ascend_store.scheduler.request.own_cache import OwnCache
+from vllm_kvpool.ascend_store.scheduler.request.tracked import TrackedRequest
+from vllm_kvpool.ascend_store.scheduler.request.tracker import Tracker
+from vllm_kvpool.ascend_store.scheduler.weights.checks import WAIT_S
+from vllm_kvpool.ascend_store.scheduler.weights.policy import WeightVersions
+from vllm_kvpool.ascend_store.scheduler.workers import Workers
+from vllm_kvpool.host.facts import Request
+from vllm_kvpool.host.frontend.fields import BAD, EXPLAIN, FORGET
+from vllm_kvpool.host.kv_cache import KVCache
+from vllm_kvpool.host.prefix_cache import PrefixCache
+from vllm_kvpool.runtime import Deadline
+from vllm_kvpool.store.jobs import GroupBlocks, RemoveJob
+from vllm_kvpool.telemetry.metrics import Reason
+
+Params = dict[str, Any]  # for a reply's `kv_transfer_params`
+
+
+@dataclass(slots=True)
+class PoolAccess:
+    """The parts of the scheduler side that reach the pool. Each `yield` waits for a step."""
+
+    cache: KVCache
+    requests: Tracker
+    weights: WeightVersions
+    workers: Workers
+    reach: Reach
+    lookups: Lookups
+    inflight: InflightJobs
+
+    def look_up(self, request: Request) -> Generator[None, None, tuple[int, Reason]]:
+        """The tokens that the pool alone has, and why no more."""
+        yield from self._await_keys()
+        lookup = self.reach.new_lookup(self.requests.read(request))
+        while not self.lookups.poll(lookup, num_local_tokens=0):
+            yield
+        self.lookups.cancel(lookup)
+        num_tokens = lookup.num_hit_tokens
+        return num_tokens, why_hit_ended(lookup, num_tokens, self.weights.why_apart)
+
+    def remove(self, request: Request, start_token: int) -> Generator[None, None, Reason | None]:
+        """Returns why some of the blocks may be left, if that is so."""
+        yield from self._await_keys()
+        tracked = self.requests.read(request)
+        if (why_unusable := self.workers.why_unusable(tracked.arrived_at)) == "weights":
+            return self.weights.why_apart or "bypassed"
+        if why_unusable == "worker":
+            return "lookup_timeout"
+        removal = self.inflight.start_removal(self._removal(tracked, start_token))
+        while removal.num_ranks_left:
+            yield
+        return "store_down" if removal.has_failed else None
+
+    def _await_keys(self) -> Iterator[None]:
+        while self.workers.awaits_hellos:
+            yield
+        deadline = Deadline.after(WAIT_S)  # an engine that sleeps checks no weights
+        while self.workers.awaits_weights(is_handoff=False) and not deadline.has_passed:
+            yield
+
+    def _removal(self, tracked: TrackedRequest, start_token: int) -> RemoveJob:
+        """With the prompt's tail, which another engine may have saved."""
+        cache, identity, rule = self.cache, tracked.identity, self.reach.rule
+        start_token = max(0, start_token - rule.lookahead)  # draft KV depends on what follows
+        end_token = min(identity.prompt_end, identity.num_known_tokens)
+        if not rule.allows_tails:
+            end_token = cache.align_down(end_token)
+        groups = []
+        for group in cache.groups if start_token < end_token else ():
+            size = group.block_size
+            usable = cache.usable_blocks(group, cache.align_down(start_token), end_token)
+            indexes = [index for index in usable if (index + 1) * size > start_token]
+            hashes = identity.chain.select(size, indexes, end_token)
+            groups.append(GroupBlocks(group.number, indexes, [0] * len(indexes), hashes))
+        job_id = self.inflight.new_job_id()
+        return RemoveJob(job_id, groups, end_token, 0, identity.adapter, identity.retention)
+
+
+class Operations:
+    """Moves each operation on once in a step. host/patches/operations.py sends the replies."""
+
+    def __init__(
+        self,
+        intake: Intake,
+        prefix_cache: PrefixCache,
+        own_cache: OwnCache,
+        pool: PoolAccess | None,
+    ) -> None:
+        """An idle connector has no `pool`."""
+        self._intake = intake
+        self._prefix_cache = prefix_cache
+        self._own_cache = own_cache
+        self._pool = pool
+        self._open: dict[str, Generator[None, None, Params]] = {}  # by request id
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._open
+
+    def start(self, request: Request) -> bool:
+        """False for a request that is to run."""
+        fields = self._intake.read(request).fields
+        if fields.operation:
+            self._open[request.request_id] = self._run(request, fields)
+        return bool(fields.operation)
+
+    def take_ready(self) -> dict[str, Params]:
+        ready = {}
+        for request_id, steps in list(self._open.items()):
+            try:
+                next(steps)
+            except StopIteration as end:
+                ready[request_id] = end.value
+                del self._open[request_id]
+        return ready
+
+    def cancel(self, request_id: str) -> None:
+        """Its client has gone. A removal that has started goes on."""
+        self._open.pop(request_id, None)
+
+    def _run(self, request: Request, fields: Fields) -> Generator[None, None, Params]:
+        """`forget` ends with a lookup too, which shows what is left."""
+        if fields.operation == BAD:
+            return {}
+        why_left = None
+        if fields.operation == FORGET:
+            why_left = yield from self._forget(request, fields.from_token)
+        if self._pool:
+            pool_tokens, reason = yield from self._pool.look_up(request)
+        elif answer := _answer_of_prefiller(request):
+            return {EXPLAIN: answer}
+        else:
+            pool_tokens, reason = 0, "bypassed"
+        while not self._own_cache.may_keep_hit(request):
+            yield
+        local_tokens = self._prefix_cache.num_hit_tokens(request)
+        return Explanation(local_tokens, pool_tokens, why_left or reason).tell(request.request_id)
+
+    def _forget(self, request: Request, start_token: int) -> Generator[None, None, Reason | None]:
+        """A hit in either cache meanwhile would fill the other one again."""
+        self._prefix_cache.evict(request, start_token)
+        if self._pool is None:
+            return None
+        why_left = yield from self._pool.remove(request, start_token)
+        self._prefix_cache.evict(request, start_token)
+        return why_left
+
+
+def _answer_of_prefiller(request: Request) -> Params | None:
+    """A router gives it to the decoder, and gives the client only the decoder's reply."""
+    params = request.kv_transfer_params
+    answer = params.get(EXPLAIN) if isinstance(params, dict) else None
+    return answer if isinstance(answer, dict) else None
