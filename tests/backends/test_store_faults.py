@@ -21,10 +21,15 @@ from testkit.stores.tools import FAILED, FULL, OK, buffer, eventually, value
 from testkit.stores.tools import own_environment as own_environment
 from tests.ut.store.test_key_faults import STORIES, Patient
 from vllm_kvpool import backends
-from vllm_kvpool.backends import Context, Span, address_of
+from vllm_kvpool.backends import Context, Outcome, Span, address_of, expiring_key
+from vllm_kvpool.format.keys import KeyPrefix, object_key, pool_prefix
+from vllm_kvpool.runtime import Deadline
 from vllm_kvpool.store.guarded import breaker
 from vllm_kvpool.store.guarded.breaker import StoreState
 from vllm_kvpool.store.open import Store
+from vllm_kvpool.store.retention.removal import remove_objects
+from vllm_kvpool.store.retention.terms import Retention
+from vllm_kvpool.store.view import Refusal
 
 TIMEOUT_S = 2
 CAPACITY_MB = 32
@@ -239,3 +244,28 @@ def test_a_dead_mooncake_lender_costs_only_its_own_objects(make_pool):
 def eventually_saves(rank, name):
     eventually(lambda: rank.store.admits("put"))
     return rank.saves(name)
+
+
+@every_store
+def test_a_removal_takes_every_copy_pinned_or_not_and_says_if_it_cannot(make_pool, name):
+    pool = make_pool(name)
+    pool.server.start()
+    pool.open()
+    store, prefix, in_an_hour = pool.store, pool_prefix("", "f"), time.time_ns() // 10**6 + 3600_000
+    plain, other, expiring = (object_key(prefix, 0, 0, 0, bytes([n]) * 32) for n in range(3))
+    copies = [expiring_key(expiring, in_an_hour + ms) for ms in (0, 1) if store.can.save_expiring]
+    for key in (plain, other, *copies):
+        pool.serves(key)
+    if store.can.pin:
+        assert store.pin([plain], [SIZE], in_an_hour).wait() == [OK]
+
+    def remove(*keys):
+        deadline = Deadline.after(4 * TIMEOUT_S)
+        view = store.resolver(KeyPrefix(prefix), Retention(), deadline)
+        remove_objects(store, view, keys, deadline)
+        return view.find([plain, other, expiring])
+
+    assert remove(plain, expiring) == [Outcome.ABSENT, OK, Outcome.ABSENT]
+    assert pool.load(other) is OK and pool.load(plain) is not OK
+    with mock.patch.object(store.backend, "remove", side_effect=OSError), pytest.raises(Refusal):
+        remove(other)

@@ -34,10 +34,10 @@ def start(rig, kind, *flags, env=None, **options):
     return engine, pool
 
 
-def run(rig, *argv):
+def run(rig, *argv, **more_env):
     log = rig.path("script.log")
     env = os.environ | servers.ENV | {"PYTHONPATH": f"{CHECKOUT}/tests/e2e/support:{CHECKOUT}"}
-    script = launch([sys.executable, "-m", *map(str, argv)], env, log)
+    script = launch([sys.executable, "-m", *map(str, argv)], env | more_env, log)
     eventually(lambda: script.poll() is not None, "the script ends")
     assert script.poll() == 0, log.read_text()
 
@@ -75,12 +75,12 @@ class TestAServer:
         assert (operate(kvpool_op="forget"), set(pool.keys())) == ((0, "not_stored"), before)
 
     @pytest.mark.parametrize("route", WITH_XARGS)
-    @pytest.mark.parametrize("xargs", [{"kvpool_explain": 1}, {"kvpool_op": "lookup"}])
-    def test_a_stream_is_explained_in_the_log(self, served, route, xargs):
+    def test_a_stream_is_explained_in_the_log(self, served, route):
         engine, body = served[0], GENERATING[route](prompt(300))
-        body |= {"cache_salt": "own", "stream": True, "vllm_xargs": xargs}
-        status, text = routes.send(engine, route, body)
-        assert status == 200 and '"error":{' not in text, text
+        body |= {"cache_salt": "own", "stream": True}
+        for xargs in ({"kvpool_op": "lookup"}, {"kvpool_explain": 1}):
+            status, text = routes.send(engine, route, body | {"vllm_xargs": xargs})
+            assert status == 200 and '"error":{' not in text, text
         reply_id = re.search(r'"id": ?"([^"]+)"', text)[1]
         line = rf"kvpool explains request '{reply_id}.*\"not_stored\""
         eventually(lambda: re.search(line, engine.output()), "it is logged")
@@ -108,8 +108,15 @@ class TestAServer:
 
     @pytest.mark.parametrize(
         "more",
-        [{"n": 3}, {"echo": True}, {"logprobs": 2}, {"prompt_logprobs": 1}, routes.BEAMS]
-        + [{"structured_outputs": {"regex": "a+"}}, {"min_tokens": 2}],
+        [
+            {"n": 3, "temperature": 1},
+            {"echo": True},
+            {"logprobs": 2},
+            {"prompt_logprobs": 1},
+            {"structured_outputs": {"regex": "a+"}},
+            {"min_tokens": 2},
+            routes.BEAMS,
+        ],
     )
     def test_an_operation_with_other_parameters_saves_nothing(self, served, more):
         engine, pool = served
@@ -251,11 +258,14 @@ def test_an_image_that_a_client_names_neither_hits_nor_spoils_the_pool(rig):
 
 
 @pytest.mark.soak
-def test_an_offline_caller_gets_the_same_check_and_its_explanations(rig):
+@pytest.mark.parametrize("has_core_process", "01")
+def test_an_offline_caller_gets_the_same_check_and_its_explanations(rig, has_core_process):
     pool = rig.pool()
     config = json.dumps(servers.connector(**pool.options, ttl_s=3600))
-    run(rig, "offline_fields", models.model("gqa"), config, models.spell(prompt(252)))
-    refusal, near_miss, *explained = json.loads((rig.folder / "answers.json").read_text())
+    arguments = models.model("gqa"), config, models.spell(prompt(252))
+    run(rig, "offline_fields", *arguments, VLLM_ENABLE_V1_MULTIPROCESSING=has_core_process)
+    refusal, near_miss, *explained, found = json.loads((rig.folder / "answers.json").read_text())
+    assert found == [[], {"kvpool_explain": explained[1][1]["kvpool_explain"]}]
     assert "'kv_transfer_params' is nested more than 32 levels" in refusal
     assert [params["kvpool_explain"]["pool_tokens"] for _, params in explained] == [0, 128]
     assert [tokens for tokens, _ in explained] == [near_miss[0]] * 2

@@ -24,11 +24,12 @@ def main(model, config, text):
     for _ in range(100):
         deep = {"a": deep}
     answers = [ask(kv_transfer_params=deep), ask(kvpool_ttl=60)]
-    answers += [ask(kvpool_explain=1), ask(kvpool_explain=1)]
+    answers += [ask(kvpool_explain=1), ask(kvpool_explain=1), ask(kvpool_op="lookup")]
     beams = BeamSearchParams(beam_width=2, max_tokens=8, ignore_eos=True)
     llm.beam_search([{"prompt": text, "cache_salt": "beams"}], beams)
     ask()  # by whose end the beams' saves have ended too
     Path("answers.json").write_text(json.dumps(answers))
+    llm.llm_engine.engine_core.shutdown()  # a forked script waits for its children before atexit
 
 
 if __name__ == "__main__":
