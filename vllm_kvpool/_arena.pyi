@@ -48,6 +48,10 @@ class Arena:
     def num_repairs(self) -> int:
         """How often this process has found the index damaged, and had it built anew."""
 
+    @property
+    def evicted_bytes(self) -> int:
+        """Of the stored objects that `reserve` has evicted through this instance."""
+
     def populate(self) -> None:
         """Fill this process's page tables, with the GIL released."""
 

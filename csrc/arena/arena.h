@@ -79,7 +79,8 @@ class Arena {
   // Of the objects whose pins end after this time.
   uint64_t pinned_bytes(int64_t now_ns) const;
 
-  std::atomic<uint64_t> num_repairs = 0;  // How often this process has found damage.
+  std::atomic<uint64_t> num_repairs = 0;    // How often this process has found damage.
+  std::atomic<uint64_t> evicted_bytes = 0;  // Of the stored objects that it has evicted.
 
  private:
   friend class Writer;

@@ -138,6 +138,7 @@ void Writer::retire(Id id) {
 void Writer::evict(Id id) {
   const Record& record = arena_.record(id);
   const bool is_leftover = record.state != State::kStored && !batch_.count(id);
+  if (record.state == State::kStored) arena_.evicted_bytes += record.size;
   retire(id);
   if (is_held(id)) return;
   // Rare: it was removed under a reader, or never published. A wipe may be waiting for it.

@@ -272,6 +272,7 @@ NB_MODULE(_arena, m) {
       .def_prop_ro("end_record", &Arena::end_id)
       .def_prop_ro("num_records", &Arena::num_records)
       .def_prop_ro("num_repairs", [](const Arena& arena) { return arena.num_repairs.load(); })
+      .def_prop_ro("evicted_bytes", [](const Arena& arena) { return arena.evicted_bytes.load(); })
       .def("populate", &Arena::populate, Unlocked())
       .def("close_after_fork", &Arena::close_after_fork)
       .def("exists", exists, "keys"_a)

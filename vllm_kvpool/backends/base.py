@@ -133,6 +133,13 @@ class Backend(OptionalMethods, ABC):
         """Where the store can tell."""
         raise NotImplementedError
 
+    def evicted_bytes(self) -> int:
+        """What this instance has evicted for lack of room so far, where the store can tell.
+
+        Objects that have expired or were removed do not count. Must answer at once.
+        """
+        raise NotImplementedError
+
 
 def address_of(buffer: memoryview) -> int:
     """For stores that take pointers. The pool's buffers are always writable and never empty."""

@@ -149,6 +149,21 @@ class BackendContract:
                 new += store.put_prefix(store.keys(8, f"new{prompt}-"), time.time_ns())
             assert small_backend.exists(new + old) == [OK] * (40 + 24) + [ABSENT] * 40
 
+    def test_only_what_goes_for_lack_of_room_counts_as_evicted(
+        self, small_backend: Backend | None
+    ) -> None:
+        if small_backend is None or type(small_backend).evicted_bytes is Backend.evicted_bytes:
+            return
+        with _Store.of(small_backend) as store:
+            old = store.put_prefix(store.keys(60, "old"), time.time_ns() - 10**9)
+            small_backend.remove(old[-4:])
+            if small_backend.keeps_expiry:
+                store.put([store.expiring(old[-1], wall_ms() - 1000)])
+                assert small_backend.remove_expired(wall_ms()) == 1
+            assert small_backend.evicted_bytes() == 0
+            store.put_prefix(store.keys(11, "new"), time.time_ns())
+            assert small_backend.evicted_bytes() == 3 * (16 << 10)
+
     def test_it_describes_itself_in_one_line(self, store: _Store) -> None:
         assert len(store.backend.describe().splitlines()) == 1
 

@@ -196,6 +196,9 @@ class FileBackend(Backend):
         used_bytes = sum(entry.size for entry in self.entries(""))
         return Usage(used_bytes, self._capacity.limit_bytes(used_bytes))
 
+    def evicted_bytes(self) -> int:
+        return self._evictor.evicted_bytes
+
     def wipe_leftovers(self) -> None:
         self._folder.clock.compare()
         shutil.rmtree(self._folder.old_history, ignore_errors=True)

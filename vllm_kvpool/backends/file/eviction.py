@@ -49,6 +49,7 @@ class Evictor:
         self._folder = folder
         self.expiry = ExpiryIndex(folder)
         self.pins = Pins(folder)
+        self.evicted_bytes = 0  # by this writer
         self._only_pins_are_left = False  # by the latest scan, in this turn
         self._mutex = threading.Lock()
         self._victims = Victims(folder)
@@ -171,6 +172,7 @@ class Evictor:
                     continue
                 try:
                     if (evicted_bytes := self.remove(usage, key, used_ns)) is not None:
+                        self.evicted_bytes += evicted_bytes
                         return evicted_bytes
                 except PermissionError as error:  # one such object must not stop all saves
                     refusal = error

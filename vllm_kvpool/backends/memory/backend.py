@@ -164,6 +164,9 @@ class MemoryBackend(Backend):
             return Usage(sum(entry.size for entry in self.entries("")), mapped.arena.capacity)
         return Usage(0, self.asked_bytes or self.file.default_capacity())
 
+    def evicted_bytes(self) -> int:
+        return mapped.arena.evicted_bytes if (mapped := self._mapped) else 0
+
     def expiries(self, stems: Sequence[str]) -> list[int | Outcome]:
         mapped = self._for_reading()
         found = mapped.arena.expiries(stems) if mapped else [_arena.ABSENT] * len(stems)
