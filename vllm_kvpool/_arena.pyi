@@ -88,6 +88,9 @@ class Arena:
         False if it must be called again, since a writer has lost track of that room meanwhile.
         """
 
+    def ages(self, keys: Sequence[str]) -> list[tuple[int, bool]]:
+        """Each object's last use in ns and False, or its pin's end and True. 0 if it is absent."""
+
     def expiries(self, stems: Sequence[str]) -> list[int]:
         """The latest expiry that each stem is stored with, or ABSENT."""
 

@@ -192,6 +192,16 @@ std::vector<std::pair<std::string, uint64_t>> entries(Arena& arena, Id first, Id
   return found;
 }
 
+std::vector<std::pair<int64_t, bool>> ages(const Arena& arena, const Keys& keys) {
+  std::vector<std::pair<int64_t, bool>> found;
+  for (const std::string& key : keys) {
+    const Id id = arena.find(key);
+    const int64_t age = id == kNone ? 0 : arena.record(id).used_ns.load();
+    found.emplace_back(age % kPinned, age >= kPinned);
+  }
+  return found;
+}
+
 std::vector<int64_t> expiries(const Arena& arena, const Keys& stems) {
   std::vector<int64_t> found;
   for (const std::string& stem : stems) found.push_back(arena.latest_expiry(stem));
@@ -281,6 +291,7 @@ NB_MODULE(_arena, m) {
       .def("publish", for_each<&Arena::publish>, "records"_a)
       .def("release", for_each<&Arena::release>, "records"_a)
       .def("entries", entries, "first_record"_a, "end_record"_a)
+      .def("ages", ages, "keys"_a)
       .def("expiries", expiries, "stems"_a)
       .def("expired", expired, "as_of_ms"_a, Unlocked())
       .def("pinned_bytes", &Arena::pinned_bytes, "now_ns"_a, Unlocked())

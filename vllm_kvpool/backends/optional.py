@@ -1,7 +1,7 @@
 """The part of `Backend` that only some stores have: erasure, a time to live, pins and lending."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from vllm_kvpool import runtime
@@ -17,6 +17,15 @@ class Loan(NamedTuple):
 
     memory: memoryview
     ticket: Any = None  # whatever the backend needs to take it back
+
+
+class DatedEntry(NamedTuple):
+    """An object, with what decides when it is evicted."""
+
+    key: str
+    size: int
+    used_ns: int = 0  # its last use; 0 if the store cannot tell
+    pinned_until_ms: int = 0
 
 
 class OptionalMethods:
@@ -137,6 +146,10 @@ class OptionalMethods:
 
     def pinned_bytes(self) -> int:
         """Of the objects whose pins have not ended, where the store can tell."""
+        raise NotImplementedError
+
+    def dated_entries(self, prefix: str) -> Iterator[DatedEntry]:
+        """As `entries`, for `kvpool copy`, where the store can tell last uses or pins."""
         raise NotImplementedError
 
     # Lending. The pool touches lent memory with no deadline, so that must neither hang nor fault:

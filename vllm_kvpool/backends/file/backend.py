@@ -25,7 +25,7 @@ from vllm_kvpool.backends.file.options import FileOptions, default_root
 from vllm_kvpool.backends.file.pins import Pins
 from vllm_kvpool.backends.file.reserve import Reserve, Room
 from vllm_kvpool.backends.file.usage import UsageFile
-from vllm_kvpool.backends.optional import MARK_PREFIX
+from vllm_kvpool.backends.optional import MARK_PREFIX, DatedEntry
 from vllm_kvpool.backends.outcome import Outcome
 from vllm_kvpool.runtime import SYSTEM, Periodic
 from vllm_kvpool.sizes import format_size
@@ -280,6 +280,12 @@ class FileBackend(Backend):
 
     def pinned_bytes(self) -> int:
         return Pins(self._folder).num_bytes()
+
+    def dated_entries(self, prefix: str) -> Iterator[DatedEntry]:
+        ends_ms = Pins(self._folder).ends_ms()
+        for bucket in range(BUCKETS):
+            for used_ns, key, size in self._folder.scan(bucket, prefix):
+                yield DatedEntry(key, size, used_ns, ends_ms.get(key, 0))
 
     def _join(self) -> None:
         """Become one of the folder's writers, as far as this user may."""

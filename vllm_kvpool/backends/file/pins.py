@@ -55,6 +55,9 @@ class Pins:
     def num_bytes(self) -> int:
         return self._current().num_bytes()
 
+    def ends_ms(self) -> dict[str, int]:
+        return {key: pin.until_ms for key, pin in self._current().copy().items()}
+
     def has_dead_lines(self) -> bool:
         return len(self._current()) < self._position.num_lines
 

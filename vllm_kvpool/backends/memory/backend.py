@@ -15,7 +15,7 @@ from vllm_kvpool import _arena
 from vllm_kvpool.backends.base import Backend, Context, Entry, Usage, address_of
 from vllm_kvpool.backends.memory.options import MemoryOptions
 from vllm_kvpool.backends.memory.shared_file import SharedFile
-from vllm_kvpool.backends.optional import MAX_PINNED_SHARE, Loan
+from vllm_kvpool.backends.optional import MAX_PINNED_SHARE, DatedEntry, Loan
 from vllm_kvpool.backends.outcome import Outcome
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.sizes import format_size
@@ -241,6 +241,14 @@ class MemoryBackend(Backend):
     def pinned_bytes(self) -> int:
         mapped = self._for_reading()
         return mapped.arena.pinned_bytes(time.time_ns()) if mapped else 0
+
+    def dated_entries(self, prefix: str) -> Iterator[DatedEntry]:
+        """A pin's end takes the place of the last use."""
+        if mapped := self._for_reading():
+            for page in self._pages(prefix):
+                ages = mapped.arena.ages([entry.key for entry in page])
+                for entry, (age_ns, is_pinned) in zip(page, ages, strict=True):
+                    yield DatedEntry(*entry, age_ns, age_ns // 1_000_000 if is_pinned else 0)
 
     # Lending.
 
