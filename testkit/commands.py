@@ -7,7 +7,6 @@ import sys
 import time
 from pathlib import Path
 
-from vllm_kvpool import _copy
 from vllm_kvpool.backends import Context, Outcome
 from vllm_kvpool.backends.file import FileBackend
 from vllm_kvpool.format import header, keys
@@ -36,16 +35,18 @@ def pool(role="kv_both", **extra):
     return "--kv-transfer-config", json.dumps(config, default=str)
 
 
-def fill(folder, count, model="qwen", namespace="", **options):
+def fill(folder, count, model="qwen", namespace="", size=OBJECT_BYTES, **options):
     backend = FileBackend(Context({"fs_storage_path": str(folder), **options}))
     backend.connect()
     prefix = keys.pool_prefix(namespace, keys.digest(model).hex()[:32])
     names = [keys.object_key(prefix, 0, 0, 0, keys.digest(i)) for i in range(count)]
-    values = [memoryview(bytearray(os.urandom(OBJECT_BYTES))) for _ in names]
-    for name, value in zip(names, values, strict=True):
-        seed = header.write_header(value, name, header.Labels(model, namespace))
-        header.write_checksum(value, _copy.checksum(value[header.HEADER_BYTES :], seed))
-    assert set(backend.put(names, values, [time.time_ns()] * count)) == {Outcome.OK}
+    noise = os.urandom(size)
+    for first in range(0, count, 64):
+        some = names[first : first + 64]
+        values = [memoryview(bytearray(noise)) for _ in some]
+        for name, value in zip(some, values, strict=True):
+            header.complete(value, name, header.Labels(model, namespace))
+        assert set(backend.put(some, values, [time.time_ns()] * len(some))) == {Outcome.OK}
 
 
 def stored(folder):

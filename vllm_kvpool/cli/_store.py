@@ -2,9 +2,10 @@
 
 import mmap
 import os
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property
 from itertools import islice
 from typing import TypeVar
 
@@ -23,7 +24,7 @@ class CommandStore:
     """A backend whose calls have deadlines, and raise when they fail.
 
     A failure raises OSError with its cause, which an engine's breaker would only count. What the
-    store cannot do raises NotImplementedError.
+    store cannot do raises NotImplementedError. Safe on any thread.
     """
 
     def __init__(self, name: str, context: Context) -> None:
@@ -32,7 +33,7 @@ class CommandStore:
         self.name = name
         self.backend = backends.load(name)(context)
         self._guarded = GuardedStore(self.backend)
-        self._last_error = ""
+        self._caller = threading.local()  # has the `last_error` of that thread's latest call
         self._buffers: list[memoryview] = []  # a store may touch them until it is closed
 
     def __enter__(self) -> "CommandStore":
@@ -51,17 +52,17 @@ class CommandStore:
         # A command removes objects in bulk, so it allows that as long as a put.
         timeout = self._guarded.calls.timeout("put" if what == "remove" else what)
         timeout = timeout._replace(seconds=timeout.seconds + extra_s)
-        return self._guarded.calls.run_or_raise(what, partial(self._run, function), timeout)
+
+        def run() -> tuple[T, str]:
+            self.backend.last_error = ""
+            return function(), self.backend.last_error  # which only this thread can read
+
+        result, self._caller.last_error = self._guarded.calls.run_or_raise(what, run, timeout)
+        return result
 
     @property
     def can(self) -> Capabilities:
         return self._guarded.can
-
-    def _run(self, function: Callable[[], T]) -> T:
-        self.backend.last_error = ""
-        result = function()
-        self._last_error = self.backend.last_error  # which only this thread can read
-        return result
 
     def exists(self, keys: Sequence[str]) -> list[Outcome]:
         return self.call("exists", lambda: list(self.backend.exists(keys)))
@@ -82,17 +83,28 @@ class CommandStore:
     ) -> None:
         """Raise `kind` unless every outcome is OK."""
         if bad := next((outcome for outcome in outcomes if outcome is not Outcome.OK), None):
-            cause = self._last_error or f"an object is {bad.value}"
+            cause = self._caller.last_error or f"an object is {bad.value}"
             raise kind(self._guarded.calls.describe_failure(operation, cause))
 
     def buffer(self, size: int) -> memoryview:
         """Memory that the store may read and write."""
-        self._buffers.append(buffer := memoryview(mmap.mmap(-1, size)))
-        self.call("register", lambda: self.backend.register(Span(address_of(buffer), size)))
+        self.register(buffer := memoryview(mmap.mmap(-1, size)))
         return buffer
+
+    def register(self, buffer: memoryview) -> None:
+        self._buffers.append(buffer)
+        self.call("register", lambda: self.backend.register(Span(address_of(buffer), len(buffer))))
+
+    @cached_property
+    def one_byte(self) -> memoryview:
+        """The value of an object whose key says all."""
+        return self.buffer(1)
 
     def pages(self, prefix: str) -> Iterator[list[Entry]]:
         """The objects whose keys start with `prefix`, a page at a time."""
+        return self.pages_of(lambda: self.backend.entries(prefix))
+
+    def pages_of(self, listing: Callable[[], Iterable[T]]) -> Iterator[list[T]]:
         root = self.backend.root if isinstance(self.backend, FileBackend) else ""
         named = self.backend.context.options.get("fs_storage_path")
         if root and named and not self.call("list", lambda: os.path.isdir(root)):
@@ -100,7 +112,7 @@ class CommandStore:
                 f"fs_storage_path is {named!r}, but there is no such folder. Check its spelling, "
                 "and that it is mounted on this host."
             )
-        entries = self.call("list", lambda: iter(self.backend.entries(prefix)))
+        entries = self.call("list", lambda: iter(listing()))
         while page := self.call("list", lambda: list(islice(entries, _PAGE_ENTRIES))):
             yield page
 

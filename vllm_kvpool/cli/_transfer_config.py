@@ -87,7 +87,8 @@ def read(args: argparse.Namespace) -> Any:
     except (ValueError, RecursionError) as error:
         raise ConfigError(
             f"--kv-transfer-config is not JSON: {error}. Put it in single quotes, as in "
-            f"'{_DEFAULT}', or give a file's text with \"$(cat FILE)\"."
+            f"'{_DEFAULT}', or give a file's text with \"$(cat FILE)\", or the engine's YAML "
+            "file with --config."
         ) from None
 
 

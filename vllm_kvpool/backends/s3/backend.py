@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import datetime
 from itertools import chain, islice, takewhile
 from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from vllm_kvpool.backends.base import Backend, Context, Entry
 from vllm_kvpool.backends.expiry import MARK, NUM_DIGITS, has_expired
-from vllm_kvpool.backends.optional import MARK_PREFIX
+from vllm_kvpool.backends.optional import MARK_PREFIX, DatedEntry
 from vllm_kvpool.backends.outcome import Outcome
 from vllm_kvpool.backends.s3 import names, notes
 from vllm_kvpool.backends.s3.batches import Batches
@@ -138,6 +139,10 @@ class S3Backend(Backend):
         return [outcome for page, outcome in zip(pages, outcomes, strict=True) for _ in page]
 
     def entries(self, prefix: str) -> Iterator[Entry]:
+        return (Entry(entry.key, entry.size) for entry in self.dated_entries(prefix))
+
+    def dated_entries(self, prefix: str) -> Iterator[DatedEntry]:
+        """A bucket knows only when an object was written."""
         with _without_secrets():
             yield from self._entries(prefix)
 
@@ -180,7 +185,7 @@ class S3Backend(Backend):
 
         def find_latest(row: int) -> int | Outcome:
             listed = self._list(names.stem_folder(stems[row]))
-            found = [int(name[-NUM_DIGITS:]) for name, _ in listed if names.key_of_object(name)]
+            found = [int(name[-NUM_DIGITS:]) for name, *_ in listed if names.key_of_object(name)]
             return max(found) if found else Outcome.ABSENT
 
         are_noted = not any(stem.startswith(MARK_PREFIX) for stem in stems)
@@ -194,7 +199,7 @@ class S3Backend(Backend):
         if self.context.rank:
             return 0
         count, stop_at = 0, time.monotonic() + _SWEEP_SHARE * self.context.connect_timeout_s
-        listed = filter(None, (notes.parse(name) for name, _ in self._list(notes.FOLDER)))
+        listed = filter(None, (notes.parse(name) for name, *_ in self._list(notes.FOLDER)))
         with _without_secrets():
             for due in _groups(takewhile(lambda note: note.expires_ms <= as_of_ms, listed)):
                 count += self._sweep(due)
@@ -206,7 +211,7 @@ class S3Backend(Backend):
         for batches in (self._lookups, self._listings, self._reads, self._writes):
             batches.close()
 
-    def _entries(self, prefix: str) -> Iterator[Entry]:
+    def _entries(self, prefix: str) -> Iterator[DatedEntry]:
         listings = {}  # by the start of their names
         if not prefix.startswith(names.NESTED_PREFIX):
             start = f"{names.FLAT}/{prefix.partition(MARK)[0]}"
@@ -216,20 +221,20 @@ class S3Backend(Backend):
             listings[f"{folder}/"] = self._list(folder)
         if not self.context.serving:
             self._listed.update(listings)
-        for name, size in chain(*listings.values()):
+        for name, size, written in chain(*listings.values()):
             if (key := names.key_of_object(name)) and key.startswith(prefix):
-                yield Entry(key, size)
+                yield DatedEntry(key, size, int(written.timestamp() * 1e9))
 
-    def _list_flat(self, start: str) -> Iterator[tuple[str, int]]:
+    def _list_flat(self, start: str) -> Iterator[tuple[str, int, datetime]]:
         """obstore lists only by folder, so this begins just before those names and stops after."""
         before = start[:-1] if len(start) > len(f"{names.FLAT}/x") else None
         listed = self._list(names.FLAT, after=before)
         return takewhile(lambda found: found[0][: len(start)] <= start, listed)
 
-    def _list(self, folder: str, after: str | None = None) -> Iterator[tuple[str, int]]:
-        """The name and size of each object, in order of name."""
+    def _list(self, folder: str, after: str | None = None) -> Iterator[tuple[str, int, datetime]]:
+        """The name, size and time of each object, in order of name."""
         for page in self._client.list(folder, offset=after, chunk_size=_PAGE_KEYS):
-            yield from ((found["path"], found["size"]) for found in page)
+            yield from ((found["path"], found["size"], found["last_modified"]) for found in page)
 
     def _put_notes(self, keys: Iterable[str]) -> Outcome:
         def write(row: int) -> Outcome:

@@ -12,7 +12,7 @@ from vllm_kvpool.cli._output import printable
 from vllm_kvpool.cli._store import CommandStore
 from vllm_kvpool.cli.clear import scopes
 from vllm_kvpool.cli.clear.clearing import Clearing, warn
-from vllm_kvpool.cli.clear.salt import Salt
+from vllm_kvpool.cli.clear.salt import Salt, read_salt
 from vllm_kvpool.cli.stats import contents_table
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.format import keys
@@ -92,12 +92,7 @@ def _scope(args: argparse.Namespace, settings: Settings) -> scopes.Scope:
         raise ConfigError(
             "say what to remove: --namespace, --all, --salt, --expired, --older or --fingerprint."
         )
-    salt = args.salt
-    if salt == "-":  # which keeps it out of the list of processes, and the shell's history
-        salt = sys.stdin.readline().removesuffix("\n").removesuffix("\r") if sys.stdin else ""
-    if not salt:
-        raise ConfigError("--salt is empty. Give the cache_salt of the requests to forget.")
-    return Salt(salt, settings)
+    return Salt(read_salt(args.salt), settings)
 
 
 def _confirmed(scope: scopes.Scope, clearings: list[Clearing]) -> bool:

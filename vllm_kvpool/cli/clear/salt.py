@@ -1,17 +1,29 @@
 """Erases one tenant, in every namespace. store/retention/erasure.py is the engines' half."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from vllm_kvpool.backends.outcome import Outcome
+from vllm_kvpool.cli import _marks
 from vllm_kvpool.cli._store import CommandStore
 from vllm_kvpool.cli.clear.clearing import Clearing
 from vllm_kvpool.cli.clear.scopes import Scope, remove_in_one_namespace, take_steps
+from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.format import keys
 from vllm_kvpool.runtime import wall_ms
 from vllm_kvpool.settings import Settings
 from vllm_kvpool.store.retention import marks
 from vllm_kvpool.store.retention.erasure import ANY_NAMESPACE, Erasure, salt_prefixes
+
+
+def read_salt(argument: str) -> str:
+    """The value of `--salt`."""
+    salt = argument
+    if salt == "-":  # which keeps it out of the list of processes, and the shell's history
+        salt = sys.stdin.readline().removesuffix("\n").removesuffix("\r") if sys.stdin else ""
+    if not salt:
+        raise ConfigError("--salt is empty. Give the cache_salt of the tenant's requests.")
+    return salt
 
 
 class Salt(Scope):
@@ -80,7 +92,7 @@ def _mark(clearings: Sequence[Clearing], salt_tag: str) -> int:
     )  # whatever the last command's clock said
     for clearing, earlier_ms in zip(clearings, earlier, strict=True):
         try:
-            _replace_mark(clearing.store, salt_tag, earlier_ms, erased_ms)
+            _marks.replace(clearing.store, salt_tag, earlier_ms, erased_ms)
         except (OSError, NotImplementedError) as error:
             if salt_tag != marks.ANY_SALT or not clearing.faults:  # or it has been said
                 cause = str(error) or "this command cannot write there"
@@ -93,27 +105,6 @@ def _mark(clearings: Sequence[Clearing], salt_tag: str) -> int:
 
 
 def _read_mark(store: CommandStore, salt_tag: str) -> int:
-    backend = store.backend
-
-    def ask(keys: list[str]) -> list[int | Outcome]:
-        method = backend.expiries if store.can.find_expiring else backend.exists
-        return store.call("exists", lambda: list(method(keys)))
-
     with suppress(OSError):
-        return marks.read_marks([salt_tag], ask, keeps_expiry=store.can.find_expiring)[0] or 0
+        return _marks.read(store, [salt_tag])[0]
     return 0
-
-
-def _replace_mark(store: CommandStore, salt_tag: str, earlier_ms: int, erased_ms: int) -> None:
-    backend, value = store.backend, store.buffer(1)
-
-    def put(key: str) -> list[Outcome]:
-        return store.call("put", lambda: list(backend.put_marks([key], value)))
-
-    for key in marks.mark_keys(salt_tag, erased_ms, keeps_expiry=store.can.find_expiring):
-        store.require("put", put(key))
-    if _read_mark(store, salt_tag) < erased_ms:
-        raise OSError("the store does not find it again")
-    if earlier_ms and store.can.find_expiring:  # elsewhere the two marks share keys
-        with suppress(OSError):
-            store.remove(marks.mark_keys(salt_tag, earlier_ms, keeps_expiry=True))

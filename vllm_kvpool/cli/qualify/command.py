@@ -29,7 +29,8 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s MODEL [--kv-transfer-config JSON] [--devices N,...] [--json] [-- FLAG...]"
+        "%(prog)s MODEL [--kv-transfer-config JSON] [--config FILE] [--devices N,...] [--json] "
+        "[-- FLAG...]"
     )
     parser.add_argument("model", metavar="MODEL", help="a name or a folder")
     _transfer_config.add_argument(parser)
@@ -51,6 +52,9 @@ def run(args: argparse.Namespace) -> int:
     shares = _shares(flags, args.devices)
     machine = report.machine()
     rows = list(_describe(machine, args.model, flags, pool))
+    if args.config:
+        fix = "Give the file's other settings as flags, after the --."
+        rows.append(Row("engine", "note", "--config gave only the pool's settings", fix))
     with progress("Running kvpool doctor"):
         rows += _doctor(pool, shares[0])
     if report.passes(rows):
