@@ -3,6 +3,7 @@
 python -m benchmarks.copying [--smoke]
 
 The source is in the page cache, and neither side waits for the disk. TMPDIR chooses the filesystem.
+The command starts from compiled bytecode, as an installed one does.
 """
 
 import json
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from benchmarks.report import Invalid, Table
@@ -40,11 +42,14 @@ def _compare(size: int, count: int, rounds: int) -> Table:
             "kvpool copy": [*ours, "--json", "--to", to],
         }
         samples: dict[str, list[float]] = {side: [] for side in sides}
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{folder}/pyc"}
+        run = partial(subprocess.run, env=env, capture_output=True, text=True, check=True)
+        run([*ours, "--help"])
         os.sync()
         for number in range(rounds):
             for side in sorted(sides, reverse=bool(number % 2)):
                 started = time.perf_counter()
-                done = subprocess.run(sides[side], capture_output=True, text=True, check=True)
+                done = run(sides[side])
                 samples[side].append(time.perf_counter() - started)
                 if done.stdout and json.loads(done.stdout)["stores"][0]["copied"] != count:
                     raise Invalid(f"not every object was copied: {done.stdout}")
