@@ -44,10 +44,9 @@ def test_stored_blocks_are_announced_under_the_hashes_that_vllm_gives_them(rig, 
     eventually(lambda: receive() and events[-1]["medium"] != "GPU", "all is announced")
     events.clear()
     tokens = prompt(3 * engine.block + 1)
-    engine.hit(tokens)
+    engine.hit(tokens, cache_salt="a tenant")
     eventually(lambda: flat(stored(True), "token_ids") == tokens[:-1], "each block is announced")
-    assert flat(stored(True), "block_hashes") == flat(stored(False), "block_hashes")
-    assert stored(True)[0]["parent_block_hash"] is None
+    assert stored(True) == [event | {"medium": "STORAGE"} for event in stored(False)]
 
 
 def flat(events, field):

@@ -349,11 +349,11 @@ def test_kvpool_store_decides_whether_a_request_is_saved(new_engine, value, is_s
     assert bool(engine.objects()) == is_saved
 
 
-def test_each_whole_block_is_announced_with_the_medium_kvpool(new_engine):
+def test_each_whole_block_is_announced_with_the_medium_of_its_store(new_engine):
     engine, prompt = new_engine(), request(TOKENS)
     engine.config.kv_events_config = Fields(enable_kv_cache_events=True)
     prompt.block_hashes = [b"first", b"second"]
     engine.start()
     engine.prefill(prompt)
     announced = [(type(event).__name__, event.medium) for event in engine.events]
-    assert announced == [("BlockStored", "kvpool")] * 2
+    assert announced == [("BlockStored", "STORAGE")] * 2

@@ -21,6 +21,7 @@ from vllm_kvpool.host.patches.admission import AdmissionGate
 from vllm_kvpool.host.patches.operations import AnswerOperations
 from vllm_kvpool.host.patches.pauses import ReleaseWindows
 from vllm_kvpool.host.patches.replies import HoldReplies
+from vllm_kvpool.host.patches.resets import WatchResets
 from vllm_kvpool.host.patches.weights import WatchCore
 from vllm_kvpool.host.weights import live
 from vllm_kvpool.host.weights.core import Core
@@ -102,6 +103,8 @@ class Assembly:
         yield from patches.for_loads_and_saves(self._parents, self.settings, cache, side)
         if self.settings.save_decode:
             yield ReleaseWindows(side.saves.windows.release_all)
+        if side.events.is_on:
+            yield WatchResets(side.events.on_all_cleared)
         if core := self._parents.engine_core:
             side.weights.follow(Core(core, self._parents.scheduler))
             yield WatchCore(core, side.weights)

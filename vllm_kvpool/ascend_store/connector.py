@@ -89,6 +89,11 @@ class AscendStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     ) -> None:
         self._scheduler.on_blocks_allocated(request, num_external_tokens)
 
+    def get_external_cache_hit_sources(self, request: Request, num_tokens: int) -> dict[Any, int]:
+        """Since 0.32, vLLM calls this right after `update_state_after_alloc`."""
+        sources = self._scheduler.sources_of_last_load(num_tokens)
+        return {base.CacheHitSource(source): count for source, count in sources.items()}
+
     def build_connector_meta(self, scheduler_output: Any) -> Plan:
         return self._scheduler.build_plan(scheduler_output)
 

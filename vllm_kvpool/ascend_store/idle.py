@@ -51,6 +51,9 @@ class IdleScheduler:
     def frees_blocks_soon(self) -> bool:
         return False
 
+    def sources_of_last_load(self, num_tokens: int) -> dict[str, int]:
+        return {}
+
     def take_events(self) -> list[Any]:
         return []
 

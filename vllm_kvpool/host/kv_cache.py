@@ -19,6 +19,7 @@ class KVCache:
         """`groups` are all of the engine's."""
         self.manager = manager
         self.block_pool = manager.block_pool
+        self.event_metadata = getattr(manager, "kv_cache_event_metadata", ())  # by group
         self.all_groups = groups  # by number
         self.groups = [group for group in groups if group.pooled]  # those that the pool keeps
         self._managers = manager.coordinator.single_type_managers

@@ -1,6 +1,6 @@
 """What a rank tells the scheduler side for the store's optional layers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -15,6 +15,14 @@ class StoreFacts(NamedTuple):
     keeps_expiry: bool = False  # whether its store can find objects with a time to live
 
 
+class TierNotes(NamedTuple):
+    """One tier's part in a job, on one rank. Blocks are named by their ids."""
+
+    num_bytes: int  # that a load took from it
+    unconfirmed: frozenset[int]  # the blocks that it is not known to have
+    lacking: frozenset[int]  # those of them that it is known to lack
+
+
 class Notes(msgspec.Struct):
     """Of one lookup or job. The core passes them on unread, to the request's next job."""
 
@@ -25,6 +33,9 @@ class Notes(msgspec.Struct):
     expires_ms: int | None = None  # when the first of a load's objects expires
     ignored_pin: bool = False
     tier: int = 0  # of a hit: the first that has its last block, and so as a rule all of it
+    earlier_tiers: Sequence[tuple[int, int]] = ()  # of a hit: up to which token, and which tier
+    by_tier: Sequence[TierNotes] = ()  # of a job on several tiers
+    expiries: Mapping[int, int] = {}  # of a job, by block id, for the blocks with a time to live
 
     def add(self, other: "Notes") -> None:
         """Take in what lasts of another rank's notes, or of an earlier lookup's."""

@@ -21,6 +21,7 @@ from vllm_kvpool.store.retention.erasure import Erasure, Erasures
 from vllm_kvpool.store.retention.layer import RetentionLayer
 from vllm_kvpool.store.retention.terms import Retention
 from vllm_kvpool.store.tiers import FillingLayer, Tiers
+from vllm_kvpool.store.trail import TrailLayer, Trails
 from vllm_kvpool.store.view import PlainView, Refusal, StoreView
 from vllm_kvpool.telemetry.metrics import Recorder
 
@@ -55,6 +56,7 @@ class Store(GuardedStore):
         self.tiers: Sequence[GuardedStore] = self._joined.stores if self._joined else [self]
         for tier in self.tiers if self._joined else ():
             tier.tier_failures = TierFailures(tier.backend, recorder)
+        self.trails = self._joined.trails if self._joined else Trails(1)
         self.erasures = Erasures(self.tiers)
         self._recent = RecentPrefixes()
 
@@ -76,6 +78,7 @@ class Store(GuardedStore):
             view = FillingLayer(view, self._joined)
             if self._seat and self.can.is_shared_on_host:
                 view = ReplicaLayer(view, self._joined, self._seat, deadline)
+            view = TrailLayer(view, self.trails)
         if self.can.needs_touches_in_order:
             view = RecencyLayer(view, self, self._recent)
         if retention.salt_tag or retention.expires_ms or retention.pinned_until_ms:

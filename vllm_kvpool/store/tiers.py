@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from vllm_kvpool import runtime
@@ -24,13 +25,13 @@ from vllm_kvpool.store.guarded.breaker import StoreState
 from vllm_kvpool.store.guarded.probe import SCRATCH_BYTES
 from vllm_kvpool.store.guarded.store import GuardedStore
 from vllm_kvpool.store.jobs import Job
+from vllm_kvpool.store.trail import LACKING, Trails
 from vllm_kvpool.store.view import Layer, Move, Moved, StoreView
 from vllm_kvpool.telemetry.metrics import Operation
 
 # The best that any tier says of a key is the answer. No tier sees the caller's buffers, so none
 # of those is ever ABANDONED.
 _BEST_FIRST = (Outcome.OK, Outcome.DAMAGED, Outcome.ABSENT, Outcome.FULL, Outcome.FAILED)
-_LACKING = (Outcome.ABSENT, Outcome.DAMAGED)
 _NO_BUFFER = "its buffers are all in use; raise staging_size"
 
 # How long a promotion to a tier that the host shares waits for a buffer. A load's calls often end
@@ -48,7 +49,8 @@ class _Answer(NamedTuple):
 class _Tier:
     """One store, with buffers of its own, so that a hung call never holds the caller's."""
 
-    def __init__(self, backend: Backend, device: Device) -> None:
+    def __init__(self, number: int, backend: Backend, device: Device) -> None:
+        self.number = number
         self._allocate = Device().allocate
         if isinstance(backend, ZeroCopyBackend):
             backend.moves_device_memory(False)
@@ -138,7 +140,8 @@ class Tiers(Backend):
         self, context: Context, stores: Sequence[Backend], device: Device | None = None
     ) -> None:
         super().__init__(context)
-        self._tiers = [_Tier(store, device or Device()) for store in stores]
+        self._tiers = [_Tier(n, store, device or Device()) for n, store in enumerate(stores)]
+        self.trails = Trails(len(stores))
         self._promotions: set[runtime.Future[list[Outcome]]] = set()  # those under way
         self._lender = self._tiers[0].store
         self._holders: dict[str, list[_Tier]] = {}  # by key, while a save fills the other tiers
@@ -176,6 +179,7 @@ class Tiers(Backend):
         unfound = keys
         for tier in self._tiers:
             answers.append(_answer(unfound, tier.store.exists(unfound)))
+            self.trails.note(tier.number, answers[-1].outcomes)
             unfound = [key for key in unfound if answers[-1].outcomes[key] is not Outcome.OK]
         return self._best(keys, answers)
 
@@ -185,6 +189,7 @@ class Tiers(Backend):
         unfound = keys
         for tier in self._tiers:
             answers.append(tier.get(unfound, [buffers[key] for key in unfound]))
+            self.trails.note(tier.number, answers[-1].outcomes, is_read=True)
             unfound = [key for key in unfound if answers[-1].outcomes[key] is not Outcome.OK]
         best = self._best(keys, answers)
         served = [key for key, outcome in zip(keys, best, strict=True) if outcome is Outcome.OK]
@@ -199,7 +204,7 @@ class Tiers(Backend):
             return set()
         takes = first.promotion_filter()
         said = zip(keys, first.store.exists(keys).wait(deadline), strict=True)
-        return {key for key, outcome in said if outcome in _LACKING and takes(key)}
+        return {key for key, outcome in said if outcome in LACKING and takes(key)}
 
     def borrow(self, keys: Sequence[str], sizes: Sequence[int]) -> list[Loan | Outcome]:
         """What the first tier does not lend is left to `get`, which asks every tier."""
@@ -208,6 +213,7 @@ class Tiers(Backend):
         loans: dict[str, Loan] = {}
         call = self._lender.borrow(keys, sizes, loans)
         if Outcome.OK in call.wait():
+            self.trails.note(0, dict.fromkeys(loans, Outcome.OK), is_read=True)
             return [loans.get(key, Outcome.OK) for key in keys]
         call.future.add_done_callback(lambda _: self.give_back(list(loans.values())))
         return [Outcome.OK] * len(keys)
@@ -221,7 +227,7 @@ class Tiers(Backend):
     def put(
         self, keys: Sequence[str], values: Sequence[memoryview], used_ns: Sequence[int]
     ) -> list[Outcome]:
-        awaited: list[tuple[list[str], Call]] = []
+        awaited: dict[_Tier, tuple[list[str], Call]] = {}
         holders = [self._holders.get(key, ()) for key in keys]
         has_healthy_tier = any(tier.is_healthy for tier in self._tiers)
         for tier in self._tiers:
@@ -237,8 +243,10 @@ class Tiers(Backend):
                 wait_s=math.inf if waits else 0,
             )
             if waits:
-                awaited.append((own_keys, call))
-        answers = [_answer(own_keys, call) for own_keys, call in awaited]
+                awaited[tier] = (own_keys, call)
+        answers = [_answer(own_keys, call) for own_keys, call in awaited.values()]
+        for tier, answer in zip(awaited, answers, strict=True):
+            self.trails.note(tier.number, answer.outcomes)
         answers.append(_Answer({key: Outcome.OK for key in keys if key in self._holders}))
         return self._best(keys, answers)
 
@@ -251,8 +259,10 @@ class Tiers(Backend):
         lacking: dict[str, list[_Tier]] = defaultdict(list)
         for tier, call in calls.items():
             takes = tier.key_filter()
-            for key, outcome in zip(keys, call.wait(), strict=True):
-                if outcome in _LACKING and takes(key):
+            said = _answer(keys, call).outcomes
+            self.trails.note(tier.number, said)
+            for key, outcome in said.items():
+                if outcome in LACKING and takes(key):
                     lacking[key].append(tier)
         self._holders = {
             key: [tier for tier in self._tiers if tier not in tiers]
@@ -290,6 +300,8 @@ class Tiers(Backend):
         found: list[dict[str, int]] = [{} for _ in stores]
         calls = [store.expiries(stems, into) for store, into in zip(stores, found, strict=True)]
         answers = _wait_for(stems, calls)
+        for store, each in zip(stores, found, strict=True):
+            self.trails.note(self.stores.index(store), dict.fromkeys(each.copy(), Outcome.OK))
         if any(store.admits("exists") for store in self.stores if store not in stores):
             answers.append(_Answer(dict.fromkeys(stems, Outcome.ABSENT)))  # it has no such object
         best = self._best(stems, answers)
@@ -338,6 +350,9 @@ class Tiers(Backend):
             call = tier.start_put(keys, values, [used_ns] * len(keys), wait_s=wait_s)
             self._promotions.add(call.future)
             call.future.add_done_callback(self._promotions.discard)
+            if keys and tier.is_healthy:  # no load waits for it, so it counts until it has failed
+                sighting = self.trails.note(tier.number, dict.fromkeys(keys, Outcome.OK))
+                call.future.add_done_callback(partial(_take_back_failed, sighting.has, keys))
 
     def _best(self, keys: Sequence[str], answers: Sequence[_Answer]) -> list[Outcome]:
         best = dict.fromkeys(keys, Outcome.FAILED)
@@ -366,6 +381,13 @@ class FillingLayer(Layer):
             copies = [chunk.keeping(key in lacking for key in chunk.keys) for chunk in moved.found]
             move(copies)
         return moved._replace(written=[*moved.written, *copies])
+
+
+def _take_back_failed(
+    stored: set[str], keys: Sequence[str], put: "runtime.Future[list[Outcome]]"
+) -> None:
+    said = {} if put.cancelled() else dict(zip(keys, put.result(), strict=True))
+    stored -= {key for key in keys if said.get(key) is not Outcome.OK}
 
 
 def _wait_for(keys: Sequence[str], calls: Sequence[Call]) -> list[_Answer]:

@@ -48,6 +48,9 @@ class Metric(Enum):
     HIT_TOKENS = Definition("counter", "Tokens that the pool had.")
     LOADED_TOKENS = Definition("counter", "Tokens of loads that succeeded on every rank.")
     SAVED_TOKENS = Definition("counter", "Tokens newly written to the pool.")
+    TIER_LOADED_BYTES = Definition(
+        "counter", "Bytes loaded, by the tier that had them.", {"tier": TIER_NAMES}
+    )
     OPERATION_BYTES = Definition(
         "histogram", "Bytes per store call.", {"operation": ("get", "put")}
     )

@@ -1,46 +1,167 @@
-"""Tells cache-aware routers, in vLLM's own block hashes, what the pool has stored."""
+"""Tells cache-aware routers which blocks each tier has, as far as this engine's work shows it."""
 
-from collections.abc import Iterator
-from typing import Any
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
-from vllm.distributed.kv_events import BlockStored
-from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
-
-from vllm_kvpool.host.facts import Request
+from vllm_kvpool import runtime
+from vllm_kvpool.ascend_store.scheduler.announced import Announced, Block, Entry
+from vllm_kvpool.ascend_store.scheduler.lookup import Lookup, LookupState
+from vllm_kvpool.ascend_store.scheduler.sources import kind_of
+from vllm_kvpool.ascend_store.scheduler.workers import Workers
+from vllm_kvpool.host.facts import CacheGroup, Request
 from vllm_kvpool.host.kv_cache import KVCache
-from vllm_kvpool.store.jobs import SaveJob
+from vllm_kvpool.host.kv_events import EventHash, event_hashes, removed_event, stored_event
+from vllm_kvpool.host.weights.core import has_stale_kv
+from vllm_kvpool.store.jobs import GroupBlocks, Job, LoadJob, Result
 
-MEDIUM = "kvpool"
+
+class _Followed(NamedTuple):
+    job: Job
+    request: Request
+    results: list[Result]  # of the ranks so far
+
+    def tiers_of(self, block_id: int, before: int) -> int:
+        """A bit for each tier that has the block now. Of some tiers a job learns nothing."""
+        results = self.results
+        if isinstance(self.job, LoadJob) and any(
+            block_id not in r.moved_block_ids for r in results
+        ):
+            return 0  # if it is still there, the save of what is now computed will find it
+        if not results[0].notes.by_tier:  # a single store
+            return 1
+        tiers = before
+        for tier, ranks in enumerate(zip(*(r.notes.by_tier for r in results), strict=True)):
+            if any(block_id in notes.lacking for notes in ranks):
+                tiers &= ~(1 << tier)
+            elif not any(block_id in notes.unconfirmed for notes in ranks):
+                tiers |= 1 << tier
+        return tiers
+
+    def expiry_of(self, block_id: int) -> int | None:
+        expiries = (result.notes.expiries.get(block_id) for result in self.results)
+        return min(filter(None, expiries), default=None)
 
 
-def stored_events(
-    cache: KVCache, request: Request, job: SaveJob, written_block_ids: set[int]
-) -> Iterator[Any]:
-    """One event for each whole block that the job wrote.
+class Events:
+    """Without `--kv-events-config`, no method does anything."""
 
-    A request with a salt, media or embeddings has none: a router could not match it by its tokens.
-    """
-    if request.cache_salt or request.mm_features or request.prompt_embeds is not None:
-        return
-    hash_size = cache.block_pool.hash_block_size
-    hashed_end = min(job.end_token, len(request.block_hashes) * hash_size)
-    lora = request.lora_request
-    for blocks in job.groups:
-        block_size = cache.all_groups[blocks.group].block_size
-        for index, block_id in zip(blocks.indexes, blocks.block_ids, strict=True):
-            start = index * block_size
-            end = start + block_size
-            if block_id not in written_block_ids or end > hashed_end:
+    def __init__(
+        self, vllm_config: Any, cache: KVCache, backend_names: Sequence[str], workers: Workers
+    ) -> None:
+        config = vllm_config.kv_events_config
+        self.is_on = bool(config and config.enable_kv_cache_events)
+        self._cache = cache
+        self._workers = workers
+        self._medium_of = [kind_of(name).medium for name in backend_names]  # by tier
+        self._announced = Announced()
+        self._fingerprint = ""  # of the weights that those blocks are for
+        self._followed: dict[int, _Followed] = {}  # by job id
+        self._unsent: list[Any] = []
+
+    def follow(self, job: Job, request: Request) -> None:
+        """The job has started."""
+        if self.is_on:
+            self._check_weights()
+            self._followed[job.id] = _Followed(job, request, [])
+
+    def on_result(self, result: Result) -> None:
+        if (followed := self._followed.get(result.job_id)) is None:
+            return
+        job, request, results = followed
+        results.append(result)
+        if len(results) < self._workers.num_ranks:
+            return
+        del self._followed[job.id]
+        has_failed = any(result.failure for result in results)
+        if not has_stale_kv(request) and (isinstance(job, LoadJob) or not has_failed):
+            for blocks in job.groups:
+                self._on_job_ended(followed, blocks)
+
+    def on_lookup_ended(self, request: Request, lookup: Lookup) -> None:
+        """Stores evict without notice, so this is how most removals become known."""
+        is_answered = lookup.state is LookupState.SETTLED or lookup.failure == "unreadable"
+        if not (self._announced.entries and is_answered) or lookup.notes.lacks_tier:
+            return
+        search = lookup.search
+        for group in self._cache.groups:
+            missing = search.missing_blocks(group, lookup.asked.from_token)
+            blocks = self._blocks(request, group, missing, search.end_token).values()
+            # A job that has ended since the query went out knows better.
+            self._withdraw(b for b in blocks if self._announced.get(b).seen_at <= lookup.asked.at)
+
+    def publish_removed(self, request: Request, start_token: int) -> None:
+        """The request's blocks have left every tier, from the one that has this token on."""
+        for group in self._cache.groups if self.is_on else ():
+            indexes = range(start_token // group.block_size, request.num_tokens // group.block_size)
+            self._withdraw(self._blocks(request, group, indexes, request.num_tokens).values())
+
+    def on_all_cleared(self) -> None:
+        """vLLM has published `AllBlocksCleared`, on which routers drop every medium of the engine.
+        So each block is news again, when a job next meets it."""
+        self._announced = Announced()
+
+    def take(self) -> list[Any]:
+        if self.is_on:
+            self._check_weights()
+            self._withdraw(self._announced.take_due())
+        events, self._unsent = self._unsent, []
+        return events
+
+    def _check_weights(self) -> None:
+        """Not `AllBlocksCleared`, since the engine may have cached KV of the new weights by now."""
+        if self._fingerprint != self._workers.fingerprint:
+            self._fingerprint = self._workers.fingerprint
+            self._followed.clear()
+            self._withdraw(list(self._announced.entries))
+
+    def _on_job_ended(self, followed: _Followed, moved: GroupBlocks) -> None:
+        job, request, _ = followed
+        group, now = self._cache.all_groups[moved.group], runtime.now()
+        block_ids = dict(zip(moved.indexes, moved.block_ids, strict=True))
+        changes: dict[Block, Entry] = {}
+        stored: dict[str, list[int]] = defaultdict(list)  # indexes, by medium
+        for index, block in self._blocks(request, group, moved.indexes, job.end_token).items():
+            before = self._announced.get(block).tiers
+            if job.was_loaded and not before:  # such a save passes over what has expired since
                 continue
-            hashes = request.block_hashes[start // hash_size : end // hash_size]
-            parent = request.block_hashes[start // hash_size - 1] if start else None
-            yield BlockStored(
-                block_hashes=list(map(maybe_convert_block_hash, hashes)),
-                parent_block_hash=maybe_convert_block_hash(parent) if parent else None,
-                token_ids=request._all_token_ids[start:end],
-                block_size=hash_size,
-                lora_id=lora.adapter_id if lora else None,
-                medium=MEDIUM,
-                lora_name=lora.name if lora else None,
-                group_idx=blocks.group,
-            )
+            after = followed.tiers_of(block_ids[index], before)
+            changes[block] = Entry(after, now, followed.expiry_of(block_ids[index]))
+            for medium in self._media(after) - self._media(before):
+                stored[medium].append(index)
+        for medium, indexes in sorted(stored.items()):
+            for run in _runs(indexes):
+                self._unsent.append(stored_event(self._cache, request, group, run, medium))
+        self._apply(changes)
+
+    def _media(self, tiers: int) -> set[str]:
+        return {medium for tier, medium in enumerate(self._medium_of) if tiers & 1 << tier}
+
+    def _blocks(
+        self, request: Request, group: CacheGroup, indexes: Iterable[int], end_token: int
+    ) -> dict[int, Block]:
+        hashes = event_hashes(self._cache, request, group, indexes, end_token)
+        return {index: (group.number, block_hash) for index, block_hash in hashes.items()}
+
+    def _withdraw(self, blocks: Iterable[Block]) -> None:
+        self._apply(dict.fromkeys(blocks, Entry()))
+
+    def _apply(self, changes: dict[Block, Entry]) -> None:
+        """Publish the removals. A prefix's last block goes first, and is the first forgotten."""
+        removed: dict[tuple[int, str], list[EventHash]] = defaultdict(list)
+        for block, entry in reversed(changes.items()):
+            group_number, block_hash = block
+            if (before := self._announced.get(block).tiers) & ~entry.tiers:
+                for medium in self._media(before) - self._media(entry.tiers):
+                    removed[group_number, medium].append(block_hash)
+            self._announced.put(block, entry)
+        for (group_number, medium), hashes in sorted(removed.items()):
+            self._unsent.append(removed_event(group_number, hashes, medium))
+
+
+def _runs(indexes: Sequence[int]) -> Iterable[range]:
+    """An event's blocks must follow each other."""
+    for _, pairs in itertools.groupby(enumerate(indexes), key=lambda pair: pair[1] - pair[0]):
+        run = [index for _, index in pairs]
+        yield range(run[0], run[-1] + 1)

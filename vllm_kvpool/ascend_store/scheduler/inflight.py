@@ -2,12 +2,11 @@
 
 import itertools
 from dataclasses import dataclass, field
-from typing import Any
 
 from vllm_kvpool import runtime
 from vllm_kvpool.ascend_store.messages import AdapterVote, Plan
 from vllm_kvpool.ascend_store.scheduler.cursor import SaveCursor
-from vllm_kvpool.ascend_store.scheduler.events import stored_events
+from vllm_kvpool.ascend_store.scheduler.events import Events
 from vllm_kvpool.ascend_store.scheduler.held_blocks import HeldBlocks
 from vllm_kvpool.ascend_store.scheduler.request.explanation import Explanation
 from vllm_kvpool.ascend_store.scheduler.speeds import Speeds
@@ -61,15 +60,14 @@ class InflightJobs:
         num_ranks: int,
         speeds: Speeds,
         recorder: Recorder,
-        *,
-        publishes_events: bool,
+        events: Events | None = None,
     ) -> None:
         self.held_blocks = HeldBlocks(cache.block_pool)
         self._cache = cache
         self._num_ranks = num_ranks
         self._speeds = speeds
         self._recorder = recorder
-        self._publishes_events = publishes_events
+        self._events = events
         self._job_ids = itertools.count()
         self._loads: dict[int, _Load] = {}  # by job id
         self._saves: dict[int, _Save] = {}  # by job id, oldest first
@@ -78,7 +76,6 @@ class InflightJobs:
         self._unsent_loads: list[LoadJob] = []
         self._unsent_saves: list[SaveJob] = []
         self.unsent_votes: list[AdapterVote] = []  # the ranks count them
-        self._events: list[Any] = []
         self._num_held_recorded = 0
 
     def __len__(self) -> int:
@@ -114,6 +111,8 @@ class InflightJobs:
         cursor.on_save_started()
         self._saves[job.id] = _Save(job, cursor, runtime.now(), self._num_ranks)
         self._unsent_saves.append(job)
+        if self._events:
+            self._events.follow(job, cursor.request)
 
     def start_removal(self, job: RemoveJob) -> Removal:
         """The result follows the ranks' reports."""
@@ -148,11 +147,6 @@ class InflightJobs:
         if self._num_held_recorded != len(self.held_blocks):
             self._num_held_recorded = len(self.held_blocks)
             self._recorder.record(Metric.HELD_BLOCKS, self._num_held_recorded)
-
-    def take_events(self) -> list[Any]:
-        events = self._events
-        self._events = []
-        return events
 
     def _on_load_result(self, load: _Load, result: Result) -> None:
         if load.cursor:
@@ -191,9 +185,6 @@ class InflightJobs:
             self._recorder.record(Metric.DROPPED_SAVES, 1, save.failure)
             return
         self._recorder.record(Metric.SAVED_TOKENS, self._num_written_tokens(save))
-        if self._publishes_events:
-            request = save.cursor.request
-            self._events += stored_events(self._cache, request, save.job, save.written_block_ids)
 
     def _on_removal_result(self, removal: Removal, result: Result) -> None:
         removal.has_failed |= result.failure is not None

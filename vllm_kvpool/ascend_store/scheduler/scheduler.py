@@ -7,6 +7,7 @@ from typing import Any
 from vllm_kvpool import runtime
 from vllm_kvpool.ascend_store.messages import Plan, Report
 from vllm_kvpool.ascend_store.scheduler.admission import AdmissionWindow
+from vllm_kvpool.ascend_store.scheduler.events import Events
 from vllm_kvpool.ascend_store.scheduler.handoff import Arrivals
 from vllm_kvpool.ascend_store.scheduler.inflight import InflightJobs
 from vllm_kvpool.ascend_store.scheduler.loads import Loads
@@ -22,6 +23,7 @@ from vllm_kvpool.ascend_store.scheduler.request.own_cache import OwnCache
 from vllm_kvpool.ascend_store.scheduler.request.tracked import Phase, TrackedRequest
 from vllm_kvpool.ascend_store.scheduler.request.tracker import Tracker
 from vllm_kvpool.ascend_store.scheduler.saves import Saves
+from vllm_kvpool.ascend_store.scheduler.sources import Sources
 from vllm_kvpool.ascend_store.scheduler.speeds import Speeds
 from vllm_kvpool.ascend_store.scheduler.states import FinalStates
 from vllm_kvpool.ascend_store.scheduler.tracing import Tracing
@@ -60,7 +62,7 @@ class PoolScheduler:
         self._tracing = Tracing(settings, cache.alignment)
 
         # What the engine is.
-        parallel, events = vllm_config.parallel_config, vllm_config.kv_events_config
+        parallel = vllm_config.parallel_config
         has_peers = parallel.data_parallel_size > 1
         self.weights = WeightVersions(
             settings.on_reset, parallel.world_size, self._start_over, has_peers=has_peers
@@ -82,10 +84,9 @@ class PoolScheduler:
         self._look_ahead = LookAhead(2 * facts.max_admitted_requests(vllm_config))
         self._arrivals = Arrivals(workers, recorder)  # counts hand-offs
         self._loads = Loads(cache)
-        publishes_events = bool(events and events.enable_kv_cache_events)
-        self._inflight = InflightJobs(
-            cache, workers.num_ranks, self._speeds, recorder, publishes_events=publishes_events
-        )
+        self._sources = Sources(settings.backends, recorder)  # counts loads by tier
+        self.events = Events(vllm_config, cache, settings.backends, workers)  # for routers
+        self._inflight = InflightJobs(cache, workers.num_ranks, self._speeds, recorder, self.events)
         self._provenance = Provenance(cache, settings, workers, recorder)  # whose KV may be saved
         self._states = FinalStates(vllm_config, cache)
         self.saves = Saves(vllm_config, cache, workers, self._inflight, recorder)
@@ -251,9 +252,14 @@ class PoolScheduler:
         for result in report.results:
             self._own_cache.on_result(result)
             self._inflight.on_result(result)
+            self._sources.on_result(result)
+            self.events.on_result(result)
+
+    def sources_of_last_load(self, num_tokens: int) -> dict[str, int]:
+        return self._sources.of_last_load(num_tokens)
 
     def take_events(self) -> list[Any]:
-        return self._inflight.take_events()
+        return self.events.take()
 
     def take_samples(self) -> Samples:
         return self._recorder.take()
@@ -312,6 +318,7 @@ class PoolScheduler:
 
     def _end_lookup(self, tracked: TrackedRequest) -> None:
         if tracked.lookup:
+            self.events.on_lookup_ended(tracked.request, tracked.lookup)
             self._lookups.cancel(tracked.lookup)
             tracked.lookup = None
             tracked.load_plan = None
@@ -330,6 +337,8 @@ class PoolScheduler:
             tracked.cursor.on_load_started(range(lookup.num_local_tokens, job.end_token))
         self._own_cache.on_load_started(job_id, tracked.request)
         self._inflight.start_load(job, tracked.cursor, num_tokens, tracked.explanation)
+        self._sources.on_load_started(job, lookup.num_local_tokens)
+        self.events.follow(job, tracked.request)
 
     def _start_running(self, tracked: TrackedRequest) -> None:
         request = tracked.request

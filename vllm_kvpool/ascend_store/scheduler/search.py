@@ -71,6 +71,12 @@ class PrefixSearch:
         for blocks in self._blocks.values():
             blocks.present[:] = bytes(len(blocks.present))
 
+    def missing_blocks(self, group: CacheGroup, from_token: int) -> list[int]:
+        """The indexes of those that the pool is not known to have, from this token on."""
+        _, indexes, present = self._blocks[group.number]
+        first = bisect_left(indexes, from_token // group.block_size)
+        return [indexes[row] for row in range(first, len(indexes)) if not present[row]]
+
     def usable_tokens(self, num_stored_tokens: int) -> int:
         """The hit if the pool had the objects of a prompt that is this request's first tokens.
 

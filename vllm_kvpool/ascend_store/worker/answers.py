@@ -27,18 +27,17 @@ def look_up(store: Store, prefix: KeyPrefix, query: Query, *, is_exact: bool = F
         return Answer(
             query.id, nothing, runtime.now(), cause, Notes(lacks_tier=store.has_tier_down)
         )
-    if store.can.is_distant and not is_exact:
-        found = SampledLookup(view).find_blocks(query.groups)
-    else:
-        found = presence.find_blocks(view, query.groups)
+    with store.trails.follow() as trail:
+        if store.can.is_distant and not is_exact:
+            found = SampledLookup(view).find_blocks(query.groups)
+        else:
+            found = presence.find_blocks(view, query.groups)
     failure: LookupFailure | None = "unreadable" if found.has_unreadable else None
     if found.is_cut_short:
         failure = _why_no_answer(deadline, was_down)
     view.notes.lacks_tier = store.has_tier_down
     if len(store.tiers) > 1:
-        view.notes.tier = hit_tier.find(
-            store.tiers, view.prefix, query.groups, found.present, deadline
-        )
+        hit_tier.note(view, trail, query.groups, found.present)
     return Answer(query.id, found.present, runtime.now(), failure, view.notes)
 
 

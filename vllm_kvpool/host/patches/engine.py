@@ -35,6 +35,7 @@ def patch_engine(parents: Parents, *patches: object) -> None:
         "KVCacheManager": manager,
         "KVCacheCoordinator": manager.coordinator,
         "HybridKVCacheCoordinator": manager.coordinator,
+        "BlockPool": manager.block_pool,
         "EngineCore": core,
         "Executor": core and core.model_executor,
         "InprocClient": parents.in_process_client,

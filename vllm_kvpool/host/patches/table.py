@@ -106,6 +106,7 @@ ENGINE_CORE = (
     Target("BlockPool", "cache_full_blocks", "BlockTerms"),
     Target("BlockPool", "cache_partial_block", "BlockTerms", presence=_NEWER),
     Target("BlockPool", "move_block_hashes", "BlockTerms", presence=_NEWER),
+    Target("BlockPool", "reset_prefix_cache", "WatchResets"),
     Target("EngineCore", "set_weight_version", "WatchCore", presence=_ADDED),
     Target("Executor", "collective_rpc", "WatchCore"),
     Target("InprocClient", "get_output", "StepInProcess"),

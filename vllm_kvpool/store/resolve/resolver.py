@@ -110,7 +110,10 @@ class Resolver(PlainView):
             self._store.announce(list(filter(split_expiry, keys_of(lacking)))).wait(self._deadline)
             return move(lacking)
 
-        return super().write(job, chunks, announce_and_move if self._store.can.is_distant else move)
+        is_distant = self._store.can.is_distant
+        moved = super().write(job, chunks, announce_and_move if is_distant else move)
+        self.notes.expiries = _expiries([*moved.found, *moved.written])
+        return moved
 
     def _counts(self, copy: Copy | None) -> bool:
         """Whether a lookup may offer it."""
@@ -192,8 +195,8 @@ class Resolver(PlainView):
 
     def _read_copies(self, chunks: Sequence[Chunk], move: Move) -> Moved:
         """Nothing counts as loaded if an object expires before the load ends."""
-        expiries = (parts[1] for parts in map(split_expiry, keys_of(chunks)) if parts)
-        expires_ms = min(expiries, default=None)
+        self.notes.expiries = _expiries(chunks)
+        expires_ms = min(self.notes.expiries.values(), default=None)
         _refuse_if_expired(expires_ms)
         result = move(chunks)
         _refuse_if_expired(expires_ms)
@@ -259,6 +262,16 @@ def with_expiry(chunk: Chunk, expires_ms: int | None) -> Chunk:
     if expires_ms is None:
         return chunk
     return chunk._replace(keys=[key and expiring_key(key, expires_ms) for key in chunk.keys])
+
+
+def _expiries(chunks: Sequence[Chunk]) -> dict[int, int]:
+    """By block id, when the first of the block's objects expires."""
+    expiries: dict[int, int] = {}
+    for chunk in chunks:
+        for key, block_id in zip(chunk.keys, chunk.block_of_objects(), strict=True):
+            if key and (parts := split_expiry(key)):
+                expiries[block_id] = min(parts[1], expiries.get(block_id, parts[1]))
+    return expiries
 
 
 def _keys(copies: dict[str, Copy], *states: State) -> dict[str, str]:
