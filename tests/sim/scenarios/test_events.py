@@ -8,18 +8,23 @@ from vllm_kvpool.ascend_store.scheduler import announced
 
 TIERS = {"backend": ["memory", "file"]}
 NO_SAVE = Ask(PROMPT, 3, params={"kvpool_store": False})
+OWN = Ask(PROMPT, 3, salt="alice")
 ALL = [0, 4, 8, 12, 16]  # the first tokens of the prompt's whole blocks
 OTHER = Ask(tokens(9, 2))  # an engine publishes only when it steps
 
 
-def starts(engine, reply):
+def starts(engine, reply, media=("CPU", "STORAGE")):
     """By medium, where the blocks of this request start that a router now counts on."""
     hashes = [int.from_bytes(each[-8:], "big") for each in reply.request.block_hashes]
     found = {
         medium: [4 * index for index, each in enumerate(hashes) if (0, each) in blocks]
         for medium, blocks in known(engine.events).items()
     }
-    return {medium: blocks for medium, blocks in found.items() if blocks and medium != "GPU"}
+    return {medium: blocks for medium, blocks in found.items() if blocks and medium in media}
+
+
+def start_operation(engine, name, **fields):
+    return engine.add(Ask(PROMPT, 0, salt=OWN.salt, params={"kvpool_op": name, **fields}))
 
 
 def pool_of(engine):
@@ -181,13 +186,41 @@ def test_what_there_is_no_room_to_remember_is_withdrawn(plain_world, monkeypatch
     assert len(pool_of(engine).events._announced._expiries) <= 8
 
 
-@each("events", [False, True])
-def test_a_prompt_can_be_withdrawn_from_a_token_on(plain_world, events):
-    engine = plain_world.start(events=events, options=TIERS)
-    reply = plain_world.serve(engine, ASK)
-    pool_of(engine).events.publish_removed(reply.request, 10)
-    plain_world.serve(engine, OTHER)
-    assert starts(engine, reply) == ({"CPU": ALL[:2], "STORAGE": ALL[:2]} if events else {})
+@each(("from_token", "left"), [(0, []), (10, ALL[:2])])
+def test_what_is_forgotten_is_removed_from_every_medium(plain_world, from_token, left):
+    world = plain_world
+    engine = world.start(tp=2, events=True, prefix_cache=True, options=TIERS)
+    reply, of_bob = world.serve(engine, OWN), world.serve(engine, Ask(PROMPT, salt="bob"))
+    assert starts(engine, reply) == {"CPU": ALL, "STORAGE": ALL}
+    start_operation(engine, "forget", kvpool_from_token=from_token)
+    world.settle()
+    assert starts(engine, reply) == ({"CPU": left, "STORAGE": left} if left else {})
+    assert starts(engine, of_bob) == {"CPU": ALL, "STORAGE": ALL}
+    on_device = starts(engine, reply, media=["GPU"]).get("GPU", [])
+    assert [start for start in on_device if start in ALL] == left  # one more has the reply's tokens
+    assert world.serve(engine, OWN).cached == 4 * len(left)
+    assert starts(engine, reply) == {"CPU": ALL, "STORAGE": ALL}
+
+
+def test_a_removal_is_published_though_its_client_has_gone(world):
+    engine = world.start(tp=2, events=True)
+    reply = world.serve(engine, OWN)
+    gate, forget = Gate(world, "remove"), start_operation(engine, "forget")
+    world.until(lambda: gate.waiting)
+    engine.abort(forget)
+    assert starts(engine, reply) == {"STORAGE": ALL}
+    gate.opened.update(engine.ranks)
+    world.settle()
+    assert (starts(engine, reply), len(world.store.sizes)) == ({}, 0)
+
+
+def test_a_clients_lookup_removes_what_was_evicted(world):
+    engine = world.start(events=True)
+    reply = world.serve(engine, OWN)
+    world.store.evict(*keys_at(world, 16))
+    start_operation(engine, "lookup")
+    world.settle()
+    assert starts(engine, reply) == {"STORAGE": ALL[:-1]}
 
 
 @each("fields", [None, {"kvpool_ttl_s": 600}])

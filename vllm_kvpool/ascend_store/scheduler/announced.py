@@ -1,6 +1,6 @@
 """The blocks that KV events have said the pool has, so that each change is published once.
 
-Dynamo counts the events for a block, so one that was stored twice would outlive its removal.
+Dynamo and llm-d count the events for a block, so one stored twice would outlive its removal.
 """
 
 import heapq

@@ -14,7 +14,7 @@ from vllm_kvpool.host.facts import CacheGroup, Request
 from vllm_kvpool.host.kv_cache import KVCache
 from vllm_kvpool.host.kv_events import EventHash, event_hashes, removed_event, stored_event
 from vllm_kvpool.host.weights.core import has_stale_kv
-from vllm_kvpool.store.jobs import GroupBlocks, Job, LoadJob, Result
+from vllm_kvpool.store.jobs import GroupBlocks, Job, LoadJob, RemoveJob, Result, SaveJob
 
 
 class _Followed(NamedTuple):
@@ -25,6 +25,8 @@ class _Followed(NamedTuple):
     def tiers_of(self, block_id: int, before: int) -> int:
         """A bit for each tier that has the block now. Of some tiers a job learns nothing."""
         results = self.results
+        if isinstance(self.job, RemoveJob):
+            return 0  # also if it has failed, since it may have taken a part
         if isinstance(self.job, LoadJob) and any(
             block_id not in r.moved_block_ids for r in results
         ):
@@ -60,6 +62,11 @@ class Events:
         self._followed: dict[int, _Followed] = {}  # by job id
         self._unsent: list[Any] = []
 
+    @property
+    def has_unsent(self) -> bool:
+        """vLLM takes events only in a step."""
+        return bool(self._unsent)
+
     def follow(self, job: Job, request: Request) -> None:
         """The job has started."""
         if self.is_on:
@@ -74,8 +81,8 @@ class Events:
         if len(results) < self._workers.num_ranks:
             return
         del self._followed[job.id]
-        has_failed = any(result.failure for result in results)
-        if not has_stale_kv(request) and (isinstance(job, LoadJob) or not has_failed):
+        is_failed_save = isinstance(job, SaveJob) and any(result.failure for result in results)
+        if not (is_failed_save or has_stale_kv(request)):
             for blocks in job.groups:
                 self._on_job_ended(followed, blocks)
 
@@ -90,12 +97,6 @@ class Events:
             blocks = self._blocks(request, group, missing, search.end_token).values()
             # A job that has ended since the query went out knows better.
             self._withdraw(b for b in blocks if self._announced.get(b).seen_at <= lookup.asked.at)
-
-    def publish_removed(self, request: Request, start_token: int) -> None:
-        """The request's blocks have left every tier, from the one that has this token on."""
-        for group in self._cache.groups if self.is_on else ():
-            indexes = range(start_token // group.block_size, request.num_tokens // group.block_size)
-            self._withdraw(self._blocks(request, group, indexes, request.num_tokens).values())
 
     def on_all_cleared(self) -> None:
         """vLLM has published `AllBlocksCleared`, on which routers drop every medium of the engine.

@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_kvpool.ascend_store.scheduler.events import Events
 from vllm_kvpool.ascend_store.scheduler.inflight import InflightJobs
 from vllm_kvpool.ascend_store.scheduler.lookup import Lookups
 from vllm_kvpool.ascend_store.scheduler.reach import Reach
@@ -37,6 +38,7 @@ class PoolAccess:
     reach: Reach
     lookups: Lookups
     inflight: InflightJobs
+    events: Events
 
     def look_up(self, request: Request) -> Generator[None, None, tuple[int, Reason]]:
         """The tokens that the pool alone has, and why no more."""
@@ -45,6 +47,7 @@ class PoolAccess:
         while not self.lookups.poll(lookup, num_local_tokens=0):
             yield
         self.lookups.cancel(lookup)
+        self.events.on_lookup_ended(request, lookup)
         num_tokens = lookup.num_hit_tokens
         return num_tokens, why_hit_ended(lookup, num_tokens, self.weights.why_apart)
 
@@ -56,7 +59,9 @@ class PoolAccess:
             return self.weights.why_apart or "bypassed"
         if why_unusable == "worker":
             return "lookup_timeout"
-        removal = self.inflight.start_removal(self._removal(tracked, start_token))
+        job = self._removal(tracked, start_token)
+        removal = self.inflight.start_removal(job)
+        self.events.follow(job, request)
         while removal.num_ranks_left:
             yield
         return "store_down" if removal.has_failed else None

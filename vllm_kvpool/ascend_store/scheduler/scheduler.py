@@ -94,7 +94,14 @@ class PoolScheduler:
 
         # The requests that only ask about a prompt, or remove it.
         access = PoolAccess(
-            cache, self._requests, self.weights, workers, self._reach, self._lookups, self._inflight
+            cache,
+            self._requests,
+            self.weights,
+            workers,
+            self._reach,
+            self._lookups,
+            self._inflight,
+            self.events,
         )
         self.operations = Operations(intake, PrefixCache(cache.manager), self._own_cache, access)
 
@@ -104,8 +111,8 @@ class PoolScheduler:
 
     def has_pending_work(self) -> bool:
         """True while the engine must keep stepping with no request: a job is in flight, metrics
-        are unsent, or a worker has not said hello or named its weights. Workers can report only
-        in a step."""
+        or events are unsent, or a worker has not said hello or named its weights. Workers can
+        report only in a step."""
         return self._awaits_reports or self._workers.checks_weights
 
     def pending_work_ends_soon(self) -> bool:
@@ -114,7 +121,8 @@ class PoolScheduler:
     @property
     def _awaits_reports(self) -> bool:
         has_open_work = any(map(len, (self._inflight, self.replies, self.operations)))
-        return has_open_work or self._has_unsent_metrics or self._workers.awaits_hellos
+        has_unsent = self._has_unsent_metrics or self.events.has_unsent
+        return has_open_work or has_unsent or self._workers.awaits_hellos
 
     def frees_blocks_soon(self) -> bool:
         return self._inflight.frees_blocks_soon()
