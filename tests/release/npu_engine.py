@@ -70,6 +70,9 @@ class Scheduler:
         self.kv_cache_manager = cache_manager
         self.connector.bind_kv_cache_manager(cache_manager)
 
+    def add_request(self, request):
+        raise AssertionError("requests go straight to the connector here")
+
     def update_from_output(self, connector_output):
         self.connector.update_connector_output(connector_output)
         return {}
