@@ -84,7 +84,7 @@ class PoolScheduler:
         self._look_ahead = LookAhead(2 * facts.max_admitted_requests(vllm_config))
         self._arrivals = Arrivals(workers, recorder)  # counts hand-offs
         self._loads = Loads(cache)
-        self._sources = Sources(settings.backends, recorder)  # counts loads by tier
+        self._sources = Sources(settings.backends, recorder)  # counts where loads come from
         self.events = Events(vllm_config, cache, settings.backends, workers)  # for routers
         self._inflight = InflightJobs(cache, workers.num_ranks, self._speeds, recorder, self.events)
         self._provenance = Provenance(cache, settings, workers, recorder)  # whose KV may be saved
