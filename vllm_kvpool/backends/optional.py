@@ -56,6 +56,13 @@ class OptionalMethods:
         self, keys: Sequence[str], values: Sequence[memoryview], used_ns: Sequence[int]
     ) -> list[Outcome]: ...
 
+    def why_other_capacity(self) -> str:
+        """How to resize the store, in whole sentences, if its capacity is not that of the options.
+
+        Holds once connected, and must answer at once.
+        """
+        return ""
+
     # Erasure. The bytes of an object that is removed, cleared or swept must be gone.
 
     def clear_matching(self, pattern: str) -> int:

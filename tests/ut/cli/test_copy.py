@@ -362,6 +362,15 @@ def test_another_namespace_or_capacity_gets_a_warning(new_pool):
     assert "objects keep their namespace" in namespace and "make it anew" in capacity
 
 
+def test_a_folder_keeps_the_capacity_in_force_and_says_so(new_pool):
+    source, target = new_pool("file"), new_pool("file", capacity="1MB")
+    save(source, Prompt(1))
+    save(target, Prompt(2))
+    target.options["fs_capacity"] = "2MB"
+    (warning,) = copy(source, target)["warnings"]
+    assert "fs_capacity is 2 MiB, but 1 MiB is in force" in warning
+
+
 def test_memory_does_not_grow_with_the_pool(new_pool):
     def peak_bytes(count):
         source, target = (new_pool("file", capacity="1GB") for _ in range(2))

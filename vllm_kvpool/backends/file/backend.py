@@ -56,13 +56,13 @@ class FileBackend(Backend):
         super().__init__(context)
         options = FileOptions.read(context.options)
         self.root, self.warnings = options.fs_storage_path or default_root()
-        asked_bytes = options.fs_capacity
+        self.asked_bytes = options.fs_capacity
         self._folder = Folder(self.root, context.transfer_timeout_s)
         self._evictor = Evictor(self._folder)
         self._strays = Strays(self._folder)
         self._trash = ""  # for `what_stays`
         self._reserve = Reserve(self.root)
-        self._capacity = Capacity(asked_bytes)
+        self._capacity = Capacity(self.asked_bytes, may_resize=context.serving)
         self._limit_note = ""  # for `describe`, if the filesystem cannot hold the capacity
         self._temporaries: set[str] = set()
         self._damaged: set[str] = set()  # keys that a read found so, until they are replaced
@@ -124,7 +124,7 @@ class FileBackend(Backend):
     ) -> list[Outcome]:
         """Each try writes what is left, and then evicts for what a full disk refused."""
         outcomes = dict.fromkeys(keys, Outcome.FULL)
-        if not self._capacity.is_asked:
+        if not self._capacity.is_own:
             self._capacity.follow(self._evictor.peek())
         pending = {}
         for key, value, used in zip(keys, values, self._folder.clock.convert(used_ns), strict=True):
@@ -195,6 +195,9 @@ class FileBackend(Backend):
         """Counts the files themselves, so it is right also after an operator's `rm`."""
         used_bytes = sum(entry.size for entry in self.entries(""))
         return Usage(used_bytes, self._capacity.limit_bytes(used_bytes))
+
+    def why_other_capacity(self) -> str:
+        return self._capacity.why_other()
 
     def evicted_bytes(self) -> int:
         return self._evictor.evicted_bytes

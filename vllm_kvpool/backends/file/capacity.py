@@ -9,10 +9,14 @@ _MAX_DEFAULT_BYTES = 32 << 30
 
 
 class Capacity:
-    """This writer's `fs_capacity`, else the last that it saw in the usage file, else a default."""
+    """This writer's `fs_capacity`, else the last that it saw in the usage file, else a default.
 
-    def __init__(self, asked_bytes: int) -> None:
+    Only an engine resizes a folder, so in a command the usage file comes first.
+    """
+
+    def __init__(self, asked_bytes: int, *, may_resize: bool) -> None:
         self._asked_bytes = asked_bytes  # 0 if this process has no `fs_capacity`
+        self.is_own = may_resize and asked_bytes > 0  # whatever the usage file says
         self._known_bytes = asked_bytes
         self._default_bytes = 0
 
@@ -21,9 +25,14 @@ class Capacity:
         modest_bytes = min(_MAX_DEFAULT_BYTES, total_bytes // 4, (free_bytes + used_bytes) // 2)
         self._default_bytes = max(modest_bytes, total_bytes // 100)
 
-    @property
-    def is_asked(self) -> bool:
-        return self._asked_bytes > 0
+    def why_other(self) -> str:
+        if self._asked_bytes in (0, self._known_bytes):
+            return ""
+        return (
+            f"fs_capacity is {format_size(self._asked_bytes)}, but "
+            f"{format_size(self._known_bytes)} is in force. To resize the folder, restart every "
+            "engine that uses it with the new value. It keeps the objects that fit."
+        )
 
     def warning(self, usage: UsageFile) -> str | None:
         """Why this writer would shrink the pool that it finds, if it would."""
@@ -38,7 +47,8 @@ class Capacity:
 
     def follow(self, usage: UsageFile) -> None:
         """Take up what another engine has set or corrected."""
-        self._known_bytes = self._asked_bytes or usage.capacity_bytes or self._known_bytes
+        if not self.is_own:
+            self._known_bytes = usage.capacity_bytes or self._known_bytes
 
     def limit_bytes(self, used_bytes: int = 0) -> int:
         """A default never shrinks a pool: someone allowed it to grow to its size."""

@@ -69,7 +69,7 @@ class MemoryBackend(Backend):
         if (mapped := self._mapped) is None:
             return f"memory in {self.file.path}"
         text = f"memory in {self.file.path}, up to {format_size(mapped.arena.capacity)}"
-        if self.has_other_capacity:
+        if self.why_other_capacity():
             text += " (memory_capacity applies once an engine starts while no other uses it)"
         return text
 
@@ -77,11 +77,15 @@ class MemoryBackend(Backend):
     def has_arena(self) -> bool:
         return self._mapped is not None
 
-    @property
-    def has_other_capacity(self) -> bool:
-        """Whether the arena was made with another capacity than `memory_capacity`."""
+    def why_other_capacity(self) -> str:
         mapped = self._mapped
-        return mapped is not None and self.asked_bytes not in (None, mapped.arena.capacity)
+        if not (mapped and self.asked_bytes) or self.asked_bytes == mapped.arena.capacity:
+            return ""
+        return (
+            f"memory_capacity is {format_size(self.asked_bytes)}, but "
+            f"{format_size(mapped.arena.capacity)} is in force. To resize the arena, stop every "
+            "engine that uses it, and start them with the new value. That empties it."
+        )
 
     def check_host(self) -> None:
         if self.asked_bytes and not os.path.lexists(self.file.path):

@@ -9,10 +9,11 @@ from dataclasses import replace
 
 from vllm_kvpool.cli import _transfer_config
 from vllm_kvpool.cli._output import printable
+from vllm_kvpool.cli._salt import read_salt
 from vllm_kvpool.cli._store import CommandStore
 from vllm_kvpool.cli.clear import scopes
 from vllm_kvpool.cli.clear.clearing import Clearing, warn
-from vllm_kvpool.cli.clear.salt import Salt, read_salt
+from vllm_kvpool.cli.clear.salt import Salt
 from vllm_kvpool.cli.stats import contents_table
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.format import keys

@@ -1,6 +1,5 @@
 """Erases one tenant, in every namespace. store/retention/erasure.py is the engines' half."""
 
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -8,22 +7,11 @@ from vllm_kvpool.cli import _marks
 from vllm_kvpool.cli._store import CommandStore
 from vllm_kvpool.cli.clear.clearing import Clearing
 from vllm_kvpool.cli.clear.scopes import Scope, remove_in_one_namespace, take_steps
-from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.format import keys
 from vllm_kvpool.runtime import wall_ms
 from vllm_kvpool.settings import Settings
 from vllm_kvpool.store.retention import marks
 from vllm_kvpool.store.retention.erasure import ANY_NAMESPACE, Erasure, salt_prefixes
-
-
-def read_salt(argument: str) -> str:
-    """The value of `--salt`."""
-    salt = argument
-    if salt == "-":  # which keeps it out of the list of processes, and the shell's history
-        salt = sys.stdin.readline().removesuffix("\n").removesuffix("\r") if sys.stdin else ""
-    if not salt:
-        raise ConfigError("--salt is empty. Give the cache_salt of the tenant's requests.")
-    return salt
 
 
 class Salt(Scope):

@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 from vllm_kvpool.cli import _config_file, _transfer_config
 from vllm_kvpool.cli._output import printable
+from vllm_kvpool.cli._salt import read_salt
 from vllm_kvpool.cli._store import CommandStore
-from vllm_kvpool.cli.clear.salt import read_salt
 from vllm_kvpool.cli.copy import destination
 from vllm_kvpool.cli.copy.copying import Copying
 from vllm_kvpool.cli.copy.erasures import Erasures

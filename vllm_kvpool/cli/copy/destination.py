@@ -58,11 +58,14 @@ def keeps_pins(store: CommandStore) -> bool:
 
 
 def warnings(sources: Sequence[CommandStore], store: CommandStore) -> Iterator[str]:
-    if isinstance(store.backend, MemoryBackend) and store.backend.has_other_capacity:
+    other_capacity = store.backend.why_other_capacity()
+    if other_capacity and isinstance(store.backend, MemoryBackend):
         yield (
             "the arena was made with another memory_capacity. An engine with this one will make "
             "it anew, and empty, unless another engine uses it."
         )
+    elif other_capacity:
+        yield other_capacity
     for each in (*sources, store):
         if not isinstance(each.backend, FileBackend | MemoryBackend):
             yield f"{each.name} has no times of last use, so the order of eviction is not kept."

@@ -56,7 +56,7 @@ def check_store(
             usage = None
             try:
                 if usage := store.usage():
-                    yield _check_room(store, usage)
+                    yield _with_resizing(_check_room(store, usage), store.backend)
             except TimeoutError as error:  # the round trip tells a large pool from a hung one
                 yield Finding(name, "warn", str(error), "`kvpool stats` can count a large pool.")
             try:
@@ -102,17 +102,18 @@ def _check_room(store: CommandStore, usage: Usage) -> Finding:
         reserve = store.call("statfs", lambda: Reserve(root).size_bytes(disk))
         room = max(0, usage.used_bytes + free - reserve)
         detail += f", and the disk has {format_size(free)} free"
-        if usage.capacity_bytes <= header.HEADER_BYTES:
+        asked_bytes = store.backend.asked_bytes or usage.capacity_bytes  # which an engine would set
+        if asked_bytes <= header.HEADER_BYTES:
             fix = 'A plain number counts bytes. Give fs_capacity a unit, as in "200GB".'
             return Finding(store.name, "fail", f"{detail}; no object fits", fix)
-        if (excess := usage.used_bytes - usage.capacity_bytes) > 0:
+        if (excess := usage.used_bytes - asked_bytes) > 0:
             detail += f"; an engine with these settings would evict {format_size(excess)}"
             return Finding(store.name, "warn", detail, "Raise fs_capacity, unless you mean that.")
         if disk.f_blocks and not room:
             detail += f"; no object fits beside the reserve of {format_size(reserve)}"
             fix = "Free space, move fs_storage_path, or raise a container's --shm-size."
             return Finding(store.name, "fail", detail, fix)
-        if disk.f_blocks and usage.capacity_bytes > room:
+        if disk.f_blocks and asked_bytes > room:
             detail += f", so the pool would fill it but for a reserve of {format_size(reserve)}"
             fix = f"Set fs_capacity below {format_size(room)}, or free space."
             return Finding(store.name, "warn", detail, fix)
@@ -125,11 +126,14 @@ def _check_arena(name: str, backend: MemoryBackend, usage: Usage, detail: str) -
         backend.file.check_room(usage.capacity_bytes)
         size = format_size(usage.capacity_bytes)
         return Finding(name, "ok", f"there is no arena yet, and an engine would make one of {size}")
-    if backend.has_other_capacity:
-        detail += ", which is not memory_capacity"
-        fix = "Give all engines one value. One that starts alone makes the arena anew, and empty."
-        return Finding(name, "warn", detail, fix)
     return Finding(name, "ok", detail)
+
+
+def _with_resizing(room: Finding, backend: Backend) -> Finding:
+    if not (why := backend.why_other_capacity()):
+        return room
+    status = "warn" if room.status == "ok" else room.status
+    return room._replace(status=status, fix=f"{why} {room.fix}".rstrip())
 
 
 def _safe_round_trip(store: CommandStore, usage: Usage | None) -> Finding:
