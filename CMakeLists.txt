@@ -43,7 +43,8 @@ find_package(Threads REQUIRED)
 target_link_libraries(_copy PRIVATE Threads::Threads)
 
 kvpool_module(_arena csrc/arena/module.cpp csrc/arena/arena.cpp csrc/arena/writer.cpp
-  csrc/arena/ages.cpp csrc/arena/eviction.cpp csrc/arena/repair.cpp csrc/arena/stains.cpp)
+  csrc/arena/ages.cpp csrc/arena/eviction.cpp csrc/arena/repair.cpp csrc/arena/shares.cpp
+  csrc/arena/stains.cpp)
 target_link_libraries(_arena PRIVATE Threads::Threads)
 
 kvpool_module(_acl csrc/acl/module.cpp csrc/acl/runtime.cpp)

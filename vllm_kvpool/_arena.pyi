@@ -13,7 +13,7 @@ FOREVER_NS: int  # the `used_ns` of an object that is never evicted
 
 # In place of a record. All are negative.
 ABSENT: int
-NEEDLESS: int  # the key is stored, or a later object of the batch has evicted this one
+NEEDLESS: int  # the key is stored, or this object would be the one to evict
 NO_ROOM: int
 
 def file_bytes(capacity: int) -> int:
@@ -64,9 +64,17 @@ class Arena:
         """Each object's record, offset and size. It is held until `release`."""
 
     def reserve(
-        self, keys: Sequence[str], sizes: Sequence[int], used_ns: Sequence[int], timeout_s: float
+        self,
+        keys: Sequence[str],
+        sizes: Sequence[int],
+        used_ns: Sequence[int],
+        timeout_s: float,
+        share: float | None = None,
     ) -> list[tuple[int, int, int]]:
-        """As `hold`, for new objects, which nobody sees before `publish`. Evicts for them."""
+        """As `hold`, for new objects, which nobody sees before `publish`. Evicts for them.
+
+        `share` is the option `salt_share`; see backends/shares.py.
+        """
 
     def publish(self, records: Sequence[int]) -> None: ...
     def release(self, records: Sequence[int]) -> None: ...

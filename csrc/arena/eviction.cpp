@@ -21,19 +21,23 @@ struct Writer::Row {
 };
 
 // kReserved once there are a gap of `room` and a free record.
-Reservation::Result Writer::make_room(uint64_t room, int64_t used_ns) {
+Reservation::Result Writer::make_room(std::string_view key, uint64_t room, int64_t used_ns) {
   bool has_searched = false;
   uint64_t bytes_in_vain = 0;
   for (bool has_gap; !(has_gap = gaps_.first_after(room) != kNone) || !has_free_record();) {
-    const Id victim = next_victim();
-    if (victim == kNone) return Reservation::kNoRoom;
+    const Id oldest = next_victim();
+    if (oldest == kNone) return Reservation::kNoRoom;
     if (correct_dates_ahead()) continue;  // Only now has the tree caught up with their order.
+    const auto [victim, only] =
+        share_ ? choose_by_share(oldest, key, room, used_ns) : Choice{oldest};
+    if (victim == kNone) return Reservation::kNeedless;
     // A prefix is dated from its head down, and its tail is of no use without that head.
     if (batch_.count(victim) && age_of(victim) > used_ns) return Reservation::kNeedless;
     const bool is_fragmented = !has_gap && header_.free_bytes >= room;
     if (is_fragmented && age_of(victim) >= kPinned) return Reservation::kNoRoom;
     if (is_fragmented && header_.free_bytes >= room + arena_.capacity() / kSlackParts) {
-      if (!has_searched && evict_neighbours(room, used_ns)) continue;
+      if (!has_searched && evict_neighbours(room, used_ns, only)) continue;
+      if (only) return Reservation::kNeedless;
       // The oldest objects lie between pins. They go at the usual rate, so that a later search gets
       // further, and an object that is refused costs the others no more than one that is stored.
       has_searched = true;
@@ -47,14 +51,19 @@ Reservation::Result Writer::make_room(uint64_t room, int64_t used_ns) {
 
 // To make one gap among smaller objects, eviction in order of age could empty most of the arena.
 // This looks around the oldest objects, and evicts only one row: that whose youngest is the oldest.
-bool Writer::evict_neighbours(uint64_t room, int64_t used_ns) {
+bool Writer::evict_neighbours(uint64_t room, int64_t used_ns, Tenant* only) {
+  const auto next = [&](Id after) {
+    if (!only) return next_victim(after);
+    if (after != kNone) only->victims.pop_back();
+    return oldest_of(*only);
+  };
   Row best;
   std::unordered_set<Id> searched;
   size_t num_rows = 0;
-  for (Id id = next_victim(); id != kNone && age_of(id) < std::min(best.youngest, kPinned);
-       id = next_victim(id)) {
+  for (Id id = next(kNone); id != kNone && age_of(id) < std::min(best.youngest, kPinned);
+       id = next(id)) {
     if (searched.count(id)) continue;
-    const std::vector<Id> neighbours = neighbours_of(id, room, used_ns);
+    const std::vector<Id> neighbours = neighbours_of(id, room, used_ns, only);
     searched.insert(neighbours.begin(), neighbours.end());
     Row row = oldest_row(neighbours, room);
     num_rows += !row.ids.empty();
@@ -62,13 +71,15 @@ bool Writer::evict_neighbours(uint64_t room, int64_t used_ns) {
     if (num_rows == kRowsToCompare || searched.size() >= kMaxRecordsToSearch) break;
   }
   for (const Id id : best.ids) evict(id);
+  if (only) census_.reset();  // The search has used up its list.
   return !best.ids.empty();
 }
 
 // All that could be in one row with this record, in order of offset.
-std::vector<Id> Writer::neighbours_of(Id id, uint64_t room, int64_t used_ns) {
+std::vector<Id> Writer::neighbours_of(Id id, uint64_t room, int64_t used_ns, const Tenant* only) {
   const auto may_go = [&](Id each) {
     if (each == kOrigin || is_held(each) || age_of(each) >= kPinned) return false;
+    if (only && tenant_of(each) != only) return false;
     return !batch_.count(each) || age_of(each) <= used_ns;
   };
   if (!may_go(id)) return {};
@@ -139,6 +150,7 @@ void Writer::evict(Id id) {
   const Record& record = arena_.record(id);
   const bool is_leftover = record.state != State::kStored && !batch_.count(id);
   if (record.state == State::kStored) arena_.evicted_bytes += record.size;
+  if (!is_leftover) count_share(id, -1);
   retire(id);
   if (is_held(id)) return;
   // Rare: it was removed under a reader, or never published. A wipe may be waiting for it.

@@ -1,5 +1,6 @@
 // The Python face of the arena; _arena.pyi documents it.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -100,13 +101,14 @@ std::vector<Place> hold(Arena& arena, const Keys& keys) {
 }
 
 std::vector<Place> reserve(Arena& arena, const Keys& keys, const std::vector<uint64_t>& sizes,
-                           const std::vector<int64_t>& used_ns, double timeout_s) {
+                           const std::vector<int64_t>& used_ns, double timeout_s,
+                           std::optional<double> share) {
   check_column(keys, sizes.size());
   check_column(keys, used_ns.size());
   std::vector<Place> places;
   Held held(arena);
   take_turns(arena, timeout_s, [&](Writer& writer) {
-    for (const auto [result, id] : writer.reserve(keys, sizes, used_ns, places.size())) {
+    for (const auto [result, id] : writer.reserve(keys, sizes, used_ns, places.size(), share)) {
       const int64_t code = result == Reservation::kNeedless ? kNeedless : kNoRoom;
       places.push_back(id == kNone ? Place{code, 0, 0} : place_of(arena, id, kNoRoom));
       if (std::get<0>(places.back()) == id) held.ids.push_back(id);
@@ -296,7 +298,8 @@ NB_MODULE(_arena, m) {
       .def("expired", expired, "as_of_ms"_a, Unlocked())
       .def("pinned_bytes", &Arena::pinned_bytes, "now_ns"_a, Unlocked())
       .def("pin", pin, "keys"_a, "until_ns"_a, "max_share"_a, "timeout_s"_a, Unlocked())
-      .def("reserve", reserve, "keys"_a, "sizes"_a, "used_ns"_a, "timeout_s"_a, Unlocked())
+      .def("reserve", reserve, "keys"_a, "sizes"_a, "used_ns"_a, "timeout_s"_a,
+           "share"_a = nb::none(), Unlocked())
       .def("pass_pins", pass_pins, "keys"_a, "heirs"_a, "timeout_s"_a, Unlocked())
       .def("leftovers", leftovers, Unlocked())
       .def("audit", audit, "first_record"_a, "end_record"_a, "timeout_s"_a, Unlocked())

@@ -54,7 +54,9 @@ Writer::~Writer() {
 
 std::vector<Reservation> Writer::reserve(const std::vector<std::string>& keys,
                                          const std::vector<uint64_t>& sizes,
-                                         const std::vector<int64_t>& used_ns, size_t first) {
+                                         const std::vector<int64_t>& used_ns, size_t first,
+                                         std::optional<double> share) {
+  share_ = share;
   std::vector<Reservation> results;
   try {
     for (size_t i = first; i < keys.size(); ++i) {
@@ -77,7 +79,7 @@ std::vector<Reservation> Writer::reserve(const std::vector<std::string>& keys,
 Reservation Writer::reserve_one(std::string_view key, uint64_t size, int64_t used_ns) {
   if (arena_.touch(key, used_ns)) return {Reservation::kNeedless};
   if (size > arena_.capacity() || key.size() > kMaxKeyBytes) return {Reservation::kNoRoom};
-  const Reservation::Result result = make_room(room_for(size), used_ns);
+  const Reservation::Result result = make_room(key, room_for(size), used_ns);
   if (result != Reservation::kReserved) return {result};
 
   const Id before = gaps_.first_after(room_for(size));  // The smallest gap that fits follows it.
@@ -92,6 +94,7 @@ Reservation Writer::reserve_one(std::string_view key, uint64_t size, int64_t use
   record.state = State::kWriting;
   link(id, before);
   put_stain(id, stain);
+  count_share(id, +1);
   return {Reservation::kReserved, id};
 }
 

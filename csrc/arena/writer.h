@@ -10,8 +10,10 @@
 #include <bitset>
 #include <chrono>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
@@ -23,7 +25,7 @@ namespace kvpool::arena {
 struct Reservation {
   enum Result {
     kReserved,  // The caller holds `id`, fills it, publishes it and releases it.
-    kNeedless,  // The key is stored, or a later object of the batch has evicted this one.
+    kNeedless,  // The key is stored, or this object would be the one to evict.
     kNoRoom,
   } result;
   Id id = kNone;
@@ -47,10 +49,11 @@ class Writer {
   // A turn starts with this. False if it needs another.
   bool end_due_pins();
   // Reserves for the keys from `first` on, or for as many as one turn allows. Evicts as if each
-  // object were stored before the next is looked at.
+  // object were stored before the next is looked at. `share` is the option `salt_share`.
   std::vector<Reservation> reserve(const std::vector<std::string>& keys,
                                    const std::vector<uint64_t>& sizes,
-                                   const std::vector<int64_t>& used_ns, size_t first);
+                                   const std::vector<int64_t>& used_ns, size_t first,
+                                   std::optional<double> share);
   // Whether the key was stored. Those who hold the object can still read it. If nobody does, it
   // joins `to_wipe`, whose records the caller holds, zeroes with no lock, and gives to `free_wiped`.
   bool remove(std::string_view key, std::vector<Id>& to_wipe);
@@ -76,6 +79,19 @@ class Writer {
   static constexpr int64_t kOldest = INT64_MIN;
   struct TurnIsOver {};  // Ends `reserve` early, with all in order.
   struct Row;
+  struct Tenant {
+    double bytes = 0, records = 0;                // That it holds. In a large arena, estimates.
+    std::vector<std::pair<int64_t, Id>> victims;  // With their ages, and the oldest last.
+  };
+  struct Census {
+    std::unordered_map<uint64_t, Tenant> tenants;
+    Tenant* largest = nullptr;  // Of those that were past their share, and had victims.
+    bool is_fresh = true;       // Nothing has been placed or evicted since.
+  };
+  struct Choice {
+    Id victim;
+    Tenant* only = nullptr;  // If no other tenant's objects may go.
+  };
 
   // In repair.cpp.
   void rebuild();
@@ -117,13 +133,21 @@ class Writer {
   bool pins_fit(uint64_t num_bytes, uint64_t num_records, double max_share) const;
   Id next_victim(Id after = kNone);
 
+  // Tenants' shares, in shares.cpp.
+  Choice choose_by_share(Id oldest, std::string_view key, uint64_t room, int64_t used_ns);
+  bool is_past_share(double num_bytes, double num_records) const;
+  void take_census();
+  Id oldest_of(Tenant& tenant);
+  Tenant* tenant_of(Id id);
+  void count_share(Id id, int sign);
+
   // Eviction, in eviction.cpp.
-  Reservation::Result make_room(uint64_t room, int64_t used_ns);
+  Reservation::Result make_room(std::string_view key, uint64_t room, int64_t used_ns);
   bool is_held(Id id);
   void retire(Id id);
   void evict(Id id);
-  bool evict_neighbours(uint64_t room, int64_t used_ns);
-  std::vector<Id> neighbours_of(Id id, uint64_t room, int64_t used_ns);
+  bool evict_neighbours(uint64_t room, int64_t used_ns, Tenant* only);
+  std::vector<Id> neighbours_of(Id id, uint64_t room, int64_t used_ns, const Tenant* only);
   Row oldest_row(const std::vector<Id>& neighbours, uint64_t room) const;
 
   Arena& arena_;
@@ -137,6 +161,8 @@ class Writer {
   size_t num_moves_ = 0;  // In the tree of ages, of the records that had fallen behind.
   std::bitset<kMaxSessions> known_alive_;
   std::unordered_set<Id> batch_;  // What `reserve` has placed so far, and does not yet hold.
+  std::optional<double> share_;
+  std::optional<Census> census_;
 };
 
 }  // namespace kvpool::arena

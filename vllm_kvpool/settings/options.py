@@ -146,6 +146,15 @@ NO_EFFECT = ucm.NO_EFFECT.union(
 
 REFUSED = ucm.REFUSED
 
+# What a store that cannot hold a salt to a share offers instead.
+_OWN_STORE = "give each tenant engines and a store of their own"
+_IN_PLACE_OF_SHARES = {
+    "mooncake": "give each tenant engines with their own tenant_id in mooncake.json, and a quota "
+    "at a master that has --enable_multi_tenants",
+    "s3": "nothing is evicted for room, so limit what tenants store with ttl_s, or give each "
+    "engines and a bucket of their own, with a quota if the service has those",
+}
+
 
 def check_names(given: ucm.Translation, in_use: Sequence[str], mistakes: Mistakes) -> None:
     """Find each option that neither the pool nor a backend in use would heed.
@@ -161,7 +170,7 @@ def check_names(given: ucm.Translation, in_use: Sequence[str], mistakes: Mistake
         if extra.get(name) and name not in known:
             mistakes.add(f"{given.where(name)}={extra[name]!r} is not supported: {reason}")
     for name in list(extra):  # with no value, which may be a credential
-        if name in known or name in REFUSED:
+        if name in known or name in REFUSED or name == "salt_share":
             continue
         others = {other: backends.load(other).option_names for other in backends.BUILT_IN}
         if owners := [other for other, names in others.items() if name in names]:
@@ -178,6 +187,21 @@ def check_names(given: ucm.Translation, in_use: Sequence[str], mistakes: Mistake
                 f"{name} in kv_connector_extra_config is not an option. {fix} "
                 "docs/options.md lists them all."
             )
+
+
+def check_salt_share(given: ucm.Translation, in_use: Sequence[str]) -> None:
+    """Raise if no store heeds it. Of tiers, one is enough, and each other one gets a warning."""
+    if given.options.get("salt_share") is None:
+        return
+    lacking = [name for name in in_use if "salt_share" not in backends.load(name).option_names]
+    advice = " ".join(f"On {n}, {_IN_PLACE_OF_SHARES.get(n, _OWN_STORE)}." for n in lacking)
+    if lacking and len(lacking) == len(in_use):
+        raise ConfigError(
+            f"{given.where('salt_share')} works only on the file and memory backends, but this "
+            f"engine uses {' and '.join(in_use)}. Remove it. {advice}"
+        )
+    if lacking:
+        given.warnings.append(f"salt_share does not hold on {' or '.join(lacking)}. {advice}")
 
 
 def check_layers_keep_their_kv(extra: Mapping[str, Any]) -> None:

@@ -8,7 +8,13 @@ from typing import Any
 from vllm_kvpool import backends
 from vllm_kvpool.errors import ConfigError, Mistakes
 from vllm_kvpool.settings import ucm
-from vllm_kvpool.settings.options import Options, Timeouts, check_layers_keep_their_kv, check_names
+from vllm_kvpool.settings.options import (
+    Options,
+    Timeouts,
+    check_layers_keep_their_kv,
+    check_names,
+    check_salt_share,
+)
 from vllm_kvpool.settings.resolved import Settings
 from vllm_kvpool.settings.roles import Role, check_role
 
@@ -44,6 +50,7 @@ def parse(
         only_files = is_file_connector and not translation.chose_store
         backend_names = found.check(_backend_names, options, only_files) or ()
     check_names(translation, backend_names, found)
+    found.check(check_salt_share, translation, backend_names)
     found.check(check_layers_keep_their_kv, extra)
     _check_together(options, extra, role, nested, found)
     if mistakes is None:

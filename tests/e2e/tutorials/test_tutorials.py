@@ -55,6 +55,21 @@ def test_disk_pool(rig, gqa):
     assert not page.blocks
 
 
+def test_tenants(rig, gqa):
+    page, host = Page("tenants.md"), Host(rig, gqa.model)
+    page.run(host)
+    page.serve(host, 8000)
+    assert cached_tokens(page.run(host)) == 0
+    assert_reply_is_right(host, gqa)
+    wait_for_saves(host, "localhost:8000")
+    (row,) = page.run(host).split("SALT TAG")[1].splitlines()[1:]
+    assert int(row.split()[1]) == len(list(host.home.rglob("kvp2:*.safetensors"))) > 0
+    assert page.run(host).splitlines()[-1] == row
+    page.run(host)
+    assert not list(host.home.rglob("kvp2:*.safetensors"))
+    assert not page.blocks
+
+
 def test_several_hosts(rig, gqa):
     page, a = Page("several-hosts.md"), Host(rig, gqa.model)
     b = Host(rig, gqa.model, peer=a)

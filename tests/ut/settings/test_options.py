@@ -251,6 +251,33 @@ def test_a_package_adds_a_backend_with_its_own_options(tmp_path, monkeypatch):
         backends.load("lost")
 
 
+@pytest.mark.parametrize(
+    ("backend", "instead"),
+    [
+        ("mooncake", "tenant_id"),
+        ("s3", "ttl_s"),
+        ("yuanrong", "a store of"),
+        ("memcache", "a store of"),
+    ],
+)
+def test_a_store_with_no_shares_says_what_it_has_and_as_a_tier_gets_a_warning(backend, instead):
+    with pytest.raises(
+        ConfigError, match=f"^salt_share works only on .* On {backend}, .*{instead}"
+    ):
+        reading.parse({"backend": backend, "salt_share": 0})
+    assert not reading.parse({"backend": backend, "salt_share": None}).warnings
+    (warning,) = reading.parse({"backend": ["memory", backend], "salt_share": 0.5}).warnings
+    assert f"salt_share does not hold on {backend}" in warning and instead in warning
+
+
+@pytest.mark.parametrize("backend", ["file", "memory"])
+@pytest.mark.parametrize("share", [-0.1, 25, "25%", True, float("nan"), [0.5]])
+def test_a_share_is_a_number_from_0_to_1(backend, share):
+    settings = reading.parse({"backend": backend, "salt_share": share})
+    with pytest.raises(ConfigError, match=r"salt_share=.* Give a number from 0 to 1"):
+        backends.load(backend)(settings.context())
+
+
 def documented(heading):
     """Each name in the first column of that section's table, with the second column."""
     section = (ROOT / "docs/options.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]

@@ -58,7 +58,7 @@ class FileBackend(Backend):
         self.root, self.warnings = options.fs_storage_path or default_root()
         self.asked_bytes = options.fs_capacity
         self._folder = Folder(self.root, context.transfer_timeout_s)
-        self._evictor = Evictor(self._folder)
+        self._evictor = Evictor(self._folder, options.salt_share if context.serving else None)
         self._strays = Strays(self._folder)
         self._trash = ""  # for `what_stays`
         self._reserve = Reserve(self.root)
@@ -135,7 +135,7 @@ class FileBackend(Backend):
         for tries_left in reversed(range(_TRIES_ON_A_FULL_DISK if pending else 0)):
             try:
                 self._folder.prepare_to_write()
-                if not self._keep_reserve(_room_for(pending)):
+                if not self._keep_reserve(_room_for(pending), keys[0]):
                     self._explain_reserve()
                     break
                 errors = self._store(pending)
@@ -144,7 +144,7 @@ class FileBackend(Backend):
             for key in pending:
                 outcomes[key] = self._write_failure(errors[key]) if errors[key] else Outcome.OK
             pending = {key: item for key, item in pending.items() if errors[key] in _NO_SPACE}
-            if not pending or tries_left == 0 or not self._free(_room_for(pending)):
+            if not pending or tries_left == 0 or not self._free(_room_for(pending), keys[0]):
                 break
         return list(outcomes.values())
 
@@ -208,6 +208,8 @@ class FileBackend(Backend):
         if self.context.serving:
             self._strays.sweep()
             return
+        with suppress(FileNotFoundError):  # it still counts and names what was removed
+            os.unlink(self._folder.shares_file)
         self._strays.remove_all(self.context.connect_timeout_s / 2)
         for dangling in _turns(self._evictor.expiry.dangling()):
             with self._locked() as usage:
@@ -361,7 +363,7 @@ class FileBackend(Backend):
                 self._discard(path)
         return errors
 
-    def _keep_reserve(self, coming: Room) -> bool:
+    def _keep_reserve(self, coming: Room, for_key: str = "") -> bool:
         """Evict until `coming` fits beside the reserve. False if it still does not."""
         if not self._reserve.shortfall(coming):
             return True
@@ -370,7 +372,7 @@ class FileBackend(Backend):
         if seen.used_bytes == 0 and seen.num_unscanned <= 0:
             return not self._reserve.shortfall(coming)
         with self._locked() as usage:  # another writer may have made the room meanwhile
-            return not self._evictor.free(usage, self._reserve.shortfall(coming))
+            return not self._evictor.free(usage, self._reserve.shortfall(coming), for_key)
 
     def _explain_reserve(self) -> None:
         reserve = format_size(self._reserve.size_bytes(os.statvfs(self.root)))
@@ -379,11 +381,11 @@ class FileBackend(Backend):
             "others. Free or enlarge that filesystem, or move fs_storage_path"
         )
 
-    def _free(self, wanted: Room) -> bool:
+    def _free(self, wanted: Room, for_key: str) -> bool:
         """Evict after a refused write, as under a quota. False if there was nothing to evict."""
         with suppress(OSError), self._locked() as usage:
             self._folder.remove_orphans()
-            return self._evictor.free(usage, wanted) != wanted
+            return self._evictor.free(usage, wanted, for_key) != wanted
         return False
 
     def _discard(self, temporary: str) -> None:

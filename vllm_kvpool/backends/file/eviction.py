@@ -19,6 +19,7 @@ from vllm_kvpool.backends.file.folder import BUCKETS, GONE, Folder
 from vllm_kvpool.backends.file.lock import locked_usage_file
 from vllm_kvpool.backends.file.pins import Pins
 from vllm_kvpool.backends.file.reserve import Room
+from vllm_kvpool.backends.file.shares import Claim, PastShare, Shares
 from vllm_kvpool.backends.file.usage import UsageFile
 from vllm_kvpool.backends.file.victims import Victims
 
@@ -26,6 +27,7 @@ _OBJECTS_PER_SCAN = 8192  # the order of eviction is exact in a smaller pool
 _SCANNED_PER_VICTIM = 8
 _MIN_VICTIMS = 64  # after a scan of the whole pool, so that a small pool is not scanned at each put
 _AUDIT_EVERY_S = 60.0
+_NEWEST_NS = 2**63 - 1
 _PATIENCE_S = 1.0  # for one scan, and in one turn for shrinking a pool that is far too large
 
 
@@ -45,7 +47,7 @@ class Evictor:
     for use within it too.
     """
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, salt_share: float | None = None) -> None:
         self._folder = folder
         self.expiry = ExpiryIndex(folder)
         self.pins = Pins(folder)
@@ -53,6 +55,7 @@ class Evictor:
         self._only_pins_are_left = False  # by the latest scan, in this turn
         self._mutex = threading.Lock()
         self._victims = Victims(folder)
+        self._shares = None if salt_share is None else Shares(folder, salt_share)
         self._audited_at = time.monotonic()
         self._turn_ends_at = 0.0  # when the lock's holder should let the others in
 
@@ -82,6 +85,8 @@ class Evictor:
                 yield usage
             finally:
                 self._victims.save()
+                if self._shares:
+                    self._shares.save()
                 self._only_pins_are_left = False
                 try:
                     usage.write(fd)
@@ -108,7 +113,10 @@ class Evictor:
     def admit(
         self, usage: UsageFile, key: str, written: Written, capacity: int, *, replace: bool
     ) -> None:
-        """Make room for a written file and publish it, unless a sound copy is there already."""
+        """Make room for a written file and publish it, unless a sound copy is there already.
+
+        One for which its tenant's share has no room is deleted, as if it were evicted at once.
+        """
         if found := self._folder.find(key):
             if not replace and found.size == written.size and self._folder.may_read(key):
                 self.expiry.add(key)
@@ -117,23 +125,40 @@ class Evictor:
                 return
             self.remove(usage, key)
         room = capacity - written.size
+        claim = Claim(key, written.size, written.used_ns, capacity) if self._shares else None
         freed_bytes = 0
-        while (
-            usage.used_bytes > room and (evicted_bytes := self._evict_one(usage, room)) is not None
-        ):
-            freed_bytes += evicted_bytes
-            if freed_bytes >= 2 * written.size and time.monotonic() > self._turn_ends_at:
-                break  # the capacity was lowered a lot; later puts go on from here
+        try:
+            while (
+                usage.used_bytes > room and (freed := self._evict(usage, room, claim)) is not None
+            ):
+                freed_bytes += freed
+                if freed_bytes >= 2 * written.size and time.monotonic() > self._turn_ends_at:
+                    break  # the capacity was lowered a lot; later puts go on from here
+        except PastShare:
+            os.unlink(written.path)
+            return
         self.expiry.add(key)
         self._folder.publish(written.path, key)
         usage.add(key, written.size)
         if not written.has_mtime:
             self._folder.redate({key: written.used_ns})
         self._victims.offer(written.used_ns, key)
+        if self._shares:
+            self._shares.add(key, written.size, written.used_ns)
 
-    def free(self, usage: UsageFile, wanted: Room) -> Room:
-        """Evict for the filesystem's sake, for one turn. Gives what is still wanted."""
-        while wanted and (evicted_bytes := self._evict_one(usage, above=-1)) is not None:
+    def free(self, usage: UsageFile, wanted: Room, for_key: str) -> Room:
+        """Evict for the filesystem's sake, for one turn. Gives what is still wanted.
+
+        Shares are then of what the pool holds, and `for_key` says whose save wants the room.
+        """
+        claim = Claim(for_key, wanted.num_bytes, _NEWEST_NS, usage.used_bytes)
+        while wanted:
+            try:
+                evicted_bytes = self._evict(usage, -1, claim)
+            except PastShare:  # the filesystem needs the room all the same
+                evicted_bytes = self._evict_oldest(usage, -1)
+            if evicted_bytes is None:
+                break
             wanted = Room(wanted.num_bytes - evicted_bytes, wanted.num_files - 1)
             if time.monotonic() > self._turn_ends_at:
                 break
@@ -147,6 +172,8 @@ class Evictor:
         if found:
             self._folder.delete(found)
             usage.add(key, -found.size)
+            if self._shares:
+                self._shares.discard(key, found.size)
         self.expiry.discard(key)
         self.pins.discard(key)
         return found.size if found else None
@@ -158,8 +185,18 @@ class Evictor:
             with locked_usage_file(self._folder) as fd, self.pins.turn():
                 yield fd
 
-    def _evict_one(self, usage: UsageFile, above: int) -> int | None:
+    def _evict(self, usage: UsageFile, above: int, claim: Claim | None) -> int | None:
         """The bytes freed. None if the pool is empty, or holds no more than `above` bytes."""
+        if self._shares and claim:
+            for used_ns, key in self._shares.victims(claim, lambda: self._scan(usage)):
+                if key not in self.pins:
+                    with suppress(PermissionError):
+                        if (evicted_bytes := self.remove(usage, key, used_ns)) is not None:
+                            self.evicted_bytes += evicted_bytes
+                            return evicted_bytes
+        return self._evict_oldest(usage, above)
+
+    def _evict_oldest(self, usage: UsageFile, above: int) -> int | None:
         if self._folder.clock.is_ahead(self._victims.scanned_ns):  # the clock has been put back
             self._victims.replace([], 0)
         refusal = None
@@ -190,11 +227,16 @@ class Evictor:
         deadline = time.monotonic() + _PATIENCE_S
         sample: list[tuple[int, str]] = []
         min_victims = _MIN_VICTIMS
-        for _ in range(BUCKETS):
+        sizes: list[tuple[str, int]] = []  # for the census
+        num_buckets = 0
+        while num_buckets < BUCKETS:
+            num_buckets += 1
             found = []
             with suppress(PermissionError):  # a bucket that is closed to this user keeps its count
                 found = folder.scan(usage.next_bucket)
                 usage.bucket_bytes[usage.next_bucket] = sum(size for _, _, size in found)
+            if self._shares:
+                sizes += [(key, size) for _, key, size in found]
             sample += [(used_ns, key) for used_ns, key, _ in found]
             usage.next_bucket = (usage.next_bucket + 1) % BUCKETS
             usage.num_unscanned = max(0, usage.num_unscanned - 1)
@@ -208,6 +250,8 @@ class Evictor:
         dated = sorted((corrected.get(key, used_ns), key) for used_ns, key in sample)
         unpinned = [victim for victim in dated if victim[1] not in self.pins]
         self._only_pins_are_left = not unpinned
+        if self._shares:
+            self._shares.take_census(sizes, unpinned, BUCKETS / num_buckets)
         dated = unpinned or [victim for victim in dated if not self.pins.is_for_good(victim[1])]
         num_victims = max(min_victims, len(sample) // _SCANNED_PER_VICTIM)
         self._victims.replace(dated[:num_victims], folder.clock.now_ns())

@@ -5,6 +5,7 @@ ROOT/kvpool-v1/<bucket>/<key>.safetensors.used   a note of its last use, where t
 ROOT/kvpool-v1/tmp/<host>-<pid>-<random>         an object that is being written
 ROOT/kvpool-v1/ledger                            the bytes in each bucket; see usage.py
 ROOT/kvpool-v1/victims                           what to evict next; see victims.py
+ROOT/kvpool-v1/shares                            the same by tenant; see shares.py
 ROOT/kvpool-v1/pins                              what to evict last; see pins.py
 ROOT/kvpool-v1/expiry/                           when objects expire; see expiry.py
 
@@ -63,6 +64,7 @@ class Folder:
         self.tmp = os.path.join(self.top, "tmp")
         self.usage_file = os.path.join(self.top, "ledger")
         self.victims_file = os.path.join(self.top, "victims")
+        self.shares_file = os.path.join(self.top, "shares")
         self.pins_file = os.path.join(self.top, "pins")
         self.old_history = os.path.join(self.top, "history")  # release 0.1.0's hashes of prompts
         self.clock = Clock(self.tmp)
@@ -97,7 +99,7 @@ class Folder:
         self.inspect()  # again, since another user may have made the top folder meanwhile
 
     def repair_access(self) -> None:
-        files = (self.usage_file, self.victims_file, self.pins_file)
+        files = (self.usage_file, self.victims_file, self.shares_file, self.pins_file)
         paths = (self.tmp, *files, *self.buckets)
         with suppress(OSError):
             self._access.repair(self.top, (os.path.basename(path.rstrip("/")) for path in paths))

@@ -7,8 +7,9 @@ from pydantic import InstanceOf
 
 from vllm_kvpool.backends._paths import cache_folder, read_folder, why_not_a_folder
 from vllm_kvpool.backends.file.folder import Folder
+from vllm_kvpool.backends.shares import ShareOptions
 from vllm_kvpool.errors import ConfigError
-from vllm_kvpool.schema import Schema, checked_by
+from vllm_kvpool.schema import checked_by
 from vllm_kvpool.sizes import parse_size
 
 
@@ -36,6 +37,6 @@ def _capacity(name: str, asked: object) -> int:
     return size
 
 
-class FileOptions(Schema):
+class FileOptions(ShareOptions):
     fs_storage_path: Annotated[InstanceOf[Root] | None, checked_by(_root)] = None
     fs_capacity: Annotated[int, checked_by(_capacity)] = 0  # if it is unset

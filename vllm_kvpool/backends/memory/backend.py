@@ -58,6 +58,7 @@ class MemoryBackend(Backend):
         options = MemoryOptions.read(context.options)
         self.file = SharedFile(options.memory_name)
         self.asked_bytes = options.memory_capacity
+        self._share = options.salt_share if context.serving else None
         self._opening = threading.Lock()
         self._mapped: _Mapped | None = None
         self._is_connected = False
@@ -277,7 +278,7 @@ class MemoryBackend(Backend):
         arena, memory = self._for_writing()
         timeout_s = _LOCK_SHARE * self.context.transfer_timeout_s
         answers: list[Loan | Outcome] = []
-        places = arena.reserve(keys, sizes, used_ns, timeout_s)
+        places = arena.reserve(keys, sizes, used_ns, timeout_s, self._share)
         for (record, offset, _), size in zip(places, sizes, strict=True):
             if record == _arena.NEEDLESS:
                 answers.append(Outcome.OK)

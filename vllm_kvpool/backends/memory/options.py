@@ -4,8 +4,9 @@ import re
 from typing import Annotated
 
 from vllm_kvpool import _arena
+from vllm_kvpool.backends.shares import ShareOptions
 from vllm_kvpool.errors import ConfigError
-from vllm_kvpool.schema import Schema, checked_by
+from vllm_kvpool.schema import checked_by
 from vllm_kvpool.sizes import parse_size
 
 MIN_CAPACITY_BYTES = 1 << 20
@@ -26,6 +27,6 @@ def _capacity(option: str, asked: object) -> int:
     return size - size % _arena.ALIGNMENT_BYTES
 
 
-class MemoryOptions(Schema):
+class MemoryOptions(ShareOptions):
     memory_name: Annotated[str, checked_by(_name)] = "default"
     memory_capacity: Annotated[int | None, checked_by(_capacity)] = None
