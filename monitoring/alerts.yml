@@ -90,3 +90,23 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} holds KV blocks for saves that do not end"
           description: With zero_copy a block is held until the store returns. Check the store.
+
+      - alert: KVPoolChurns
+        expr: |
+          sum without (engine) (increase(vllm:kvpool_evicted_bytes_total[1h]))
+            > 10 * sum without (engine) (increase(vllm:kvpool_tier_loaded_bytes_total[1h]))
+          and sum without (engine) (increase(vllm:kvpool_evicted_bytes_total[1h]))
+            > max without (engine) (vllm:kvpool_capacity_bytes) / 4
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} evicts from its {{ $labels.tier }} tier ten times what it loads"
+          description: The tier is too small, or the traffic has no reuse. `kvpool bench --trace` says which.
+
+      - alert: KVPoolStoppedSharing
+        expr: vllm:kvpool_is_sharing == 0 unless vllm:kvpool_breaker_state == 3
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} shares no KV with other engines"
+          description: Its weights have no version, or are unknown. The engine's log says which.

@@ -15,6 +15,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.parse
 import urllib.request
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -379,3 +380,33 @@ class RedisServer(Server):
 
     def ready(self):
         return listening(self.port)
+
+
+class Prometheus(Server):
+    """Scrapes one engine five times a second."""
+
+    def __init__(self, folder, engine_url):
+        super().__init__(folder)
+        self.port = free_port()
+        targets = [{"targets": [engine_url.removeprefix("http://")]}]
+        job = {"job_name": "vllm", "scrape_interval": "200ms", "static_configs": targets}
+        (self.folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+
+    def command(self):
+        program = shutil.which("prometheus", path=f"{sys.prefix}/bin:{os.environ['PATH']}")
+        assert program, "prometheus must be in the environment or on PATH"
+        return [
+            program,
+            "--config.file=prometheus.yml",
+            "--storage.tsdb.path=data",
+            f"--web.listen-address=127.0.0.1:{self.port}",
+        ]
+
+    def ready(self):
+        return "Server is ready" in self.log.read_text()
+
+    def query(self, expression):
+        """The value of each series in the answer."""
+        url = f"http://127.0.0.1:{self.port}/api/v1/query?query={urllib.parse.quote(expression)}"
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
+            return [float(each["value"][1]) for each in json.load(reply)["data"]["result"]]

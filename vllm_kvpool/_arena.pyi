@@ -45,6 +45,10 @@ class Arena:
     @property
     def num_records(self) -> int: ...
     @property
+    def used_bytes(self) -> int:
+        """The room that is taken, by the writers' own count."""
+
+    @property
     def num_repairs(self) -> int:
         """How often this process has found the index damaged, and had it built anew."""
 

@@ -50,6 +50,11 @@ class Arena {
   // Zeroes the bytes of a retired record that nobody reads, and then its `key_size`, to say so.
   void wipe(Id id) const;
   uint64_t capacity() const { return capacity_; }
+  // The room that is taken. It is read with no lock, so it may be a moment old.
+  uint64_t used_bytes() const {
+    if (end_id() <= kFirstObject) return 0;  // Only the first writer derives `free_bytes`.
+    return capacity_ - std::min(capacity_, __atomic_load_n(&header().free_bytes, __ATOMIC_RELAXED));
+  }
   Id num_records() const { return layout_.num_records; }
   Id end_id() const { return std::min<Id>(header().end_id, num_records()); }
   Record& record(Id id) const {

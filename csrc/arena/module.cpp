@@ -281,6 +281,7 @@ NB_MODULE(_arena, m) {
       .def_prop_ro("address",
                    [](const Arena& arena) { return reinterpret_cast<uintptr_t>(arena.data()); })
       .def_prop_ro("capacity", &Arena::capacity)
+      .def_prop_ro("used_bytes", &Arena::used_bytes)
       .def_prop_ro("end_record", &Arena::end_id)
       .def_prop_ro("num_records", &Arena::num_records)
       .def_prop_ro("num_repairs", [](const Arena& arena) { return arena.num_repairs.load(); })

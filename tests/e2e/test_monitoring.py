@@ -5,18 +5,6 @@ import zmq
 
 from testkit.rig import eventually, prompt
 from vllm_kvpool.cli.engines.servers import free_port
-from vllm_kvpool.telemetry.metrics import METRICS
-
-
-def test_every_metric_is_served_and_the_periodic_log_line_shows_hits(rig, gqa):
-    engine = rig.engine(gqa, rig.pool(), env={"VLLM_LOG_STATS_INTERVAL": "0.5"})
-    page = engine.get("/metrics")
-    for name, metric in METRICS.items():
-        suffix = "_total" if metric.kind == "counter" else ""
-        assert f"# TYPE vllm:kvpool_{name}{suffix} {metric.kind}\n" in page
-    tokens = prompt(257)
-    assert [engine.hit(tokens), engine.hit(tokens)] == [0, 256]
-    eventually(lambda: "kvpool_loaded_tokens=256" in engine.output(), "the log shows the hit")
 
 
 def test_stored_blocks_are_announced_under_the_hashes_that_vllm_gives_them(rig, gqa):

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from tests.release import facts, recorded
 from vllm_kvpool import backends
 from vllm_kvpool.backends import Backend, ConfigError, Context, Entry, Outcome, Usage
 from vllm_kvpool.backends.contract import BackendContract
+from vllm_kvpool.telemetry.metrics import METRICS, series_name
 
 CONNECTORS = ("AscendStoreConnector", "FileStoreConnector", "MooncakeConnectorStoreV1")
 CONNECTOR_MODULE = "vllm_kvpool.ascend_store.connector"
@@ -120,21 +122,35 @@ class TestABackendWrittenForTheReleasePassesTheContract(BackendContract):
 # Metrics.
 
 
-def test_each_metric_keeps_its_kind_labels_values_and_buckets():
+def metric_facts():
     registry = prometheus_client.CollectorRegistry()
     kinds = prometheus_client.Counter, prometheus_client.Gauge, prometheus_client.Histogram
-    importlib.import_module(CONNECTOR_MODULE).AscendStoreConnector.build_prom_metrics(
+    metrics = importlib.import_module(CONNECTOR_MODULE).AscendStoreConnector.build_prom_metrics(
         SimpleNamespace(kv_transfer_config=None),
         {kind: functools.partial(kind, registry=registry) for kind in kinds},
         ["model_name", "engine"],
         {0: ["model", "0"]},
     )
+    for name, metric in METRICS.items():  # some series exist only from their first value on
+        for labels in itertools.product(*metric.labels.values()):
+            metrics.observe({series_name(name, *labels): [0]})
     found = []
     for family in registry.collect():
         found.append(f"{family.name} is a {family.type}")
         for sample in family.samples:
             found += [f"{family.name} has {name}={value}" for name, value in sample.labels.items()]
-    recorded.assert_still_true("metrics", "series", found)
+    return found
+
+
+@pytest.mark.parametrize("case", ["series", "added in 0.2.0"])
+def test_each_metric_keeps_its_kind_labels_values_and_buckets(case):
+    recorded.assert_still_true("metrics", case, metric_facts())
+
+
+def test_each_metric_and_label_value_is_recorded():
+    """Add a new one to values/metrics.json, under the release that it will be in."""
+    known = {fact for case in recorded.read("metrics").values() for fact in case}
+    assert [fact for fact in dict.fromkeys(metric_facts()) if fact not in known] == []
 
 
 # The command.

@@ -18,6 +18,7 @@ from vllm_kvpool.host.kv_cache import KVCache
 from vllm_kvpool.host.parents import find_parents
 from vllm_kvpool.host.patches import engine as patches
 from vllm_kvpool.host.patches.admission import AdmissionGate
+from vllm_kvpool.host.patches.idle_steps import StepWhenIdle
 from vllm_kvpool.host.patches.operations import AnswerOperations
 from vllm_kvpool.host.patches.pauses import ReleaseWindows
 from vllm_kvpool.host.patches.replies import HoldReplies
@@ -108,6 +109,8 @@ class Assembly:
         if core := self._parents.engine_core:
             side.weights.follow(Core(core, self._parents.scheduler))
             yield WatchCore(core, side.weights)
+            if StepWhenIdle.suits(core):
+                yield StepWhenIdle(core, side.weights.are_left_alone)
 
 
 def needs_piecewise_graphs(extra_config: dict[str, Any]) -> bool:

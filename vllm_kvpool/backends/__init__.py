@@ -3,9 +3,9 @@
 from difflib import get_close_matches
 from importlib.metadata import EntryPoint, entry_points
 
-from vllm_kvpool.backends.base import Backend, Context, Entry, Span, Usage, address_of
+from vllm_kvpool.backends.base import Backend, Context, Entry, Span, address_of
 from vllm_kvpool.backends.expiry import expiring_key, split_expiry
-from vllm_kvpool.backends.optional import Loan
+from vllm_kvpool.backends.optional import Loan, Usage
 from vllm_kvpool.backends.outcome import Outcome
 from vllm_kvpool.errors import ConfigError
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from vllm_kvpool.backends._last_error import ErrorOfCall
-from vllm_kvpool.backends.optional import OptionalMethods
+from vllm_kvpool.backends.optional import OptionalMethods, Usage
 from vllm_kvpool.backends.outcome import Outcome
 
 PROBE_KEY = "kvpool-probe"  # never stored; the keys of test objects start with it
@@ -21,11 +21,6 @@ class Span(NamedTuple):
 class Entry(NamedTuple):
     key: str
     size: int
-
-
-class Usage(NamedTuple):
-    used_bytes: int
-    capacity_bytes: int
 
 
 @dataclass(frozen=True)
@@ -131,13 +126,6 @@ class Backend(OptionalMethods, ABC):
 
     def usage(self) -> Usage:
         """Where the store can tell."""
-        raise NotImplementedError
-
-    def evicted_bytes(self) -> int:
-        """What this instance has evicted for lack of room so far, where the store can tell.
-
-        Objects that have expired or were removed do not count. Must answer at once.
-        """
         raise NotImplementedError
 
 

@@ -282,6 +282,15 @@ class BackendContract:
             usage = store.backend.usage()
             assert 4 << 20 <= usage.used_bytes <= usage.capacity_bytes
 
+    def test_counted_usage_follows_puts_where_the_store_keeps_count(self, store: _Store) -> None:
+        if type(store.backend).counted_usage is Backend.counted_usage:
+            return
+        before = store.backend.counted_usage()
+        store.put(store.keys(4), size=1 << 20)
+        usage = store.backend.counted_usage()
+        assert 4 << 20 <= usage.used_bytes - before.used_bytes < 5 << 20
+        assert usage.capacity_bytes == store.backend.usage().capacity_bytes
+
     def test_a_store_that_lends_for_reads_answers_as_get_does(self, store: _Store) -> None:
         if not store.backend.lends_for_reads:
             assert not store.backend.lends_for_writes

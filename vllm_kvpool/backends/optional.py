@@ -1,4 +1,4 @@
-"""The part of `Backend` that only some stores have: erasure, a time to live, pins and lending."""
+"""The part of `Backend` that only some stores have: erasure, expiry, pins, lending and metrics."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -26,6 +26,11 @@ class DatedEntry(NamedTuple):
     size: int
     used_ns: int = 0  # its last use; 0 if the store cannot tell
     pinned_until_ms: int = 0
+
+
+class Usage(NamedTuple):
+    used_bytes: int
+    capacity_bytes: int
 
 
 class OptionalMethods:
@@ -193,3 +198,19 @@ class OptionalMethods:
         """The mappings in which all loans lie, if a lent value cannot change until it is given
         back. An NPU borrows only from those. Each starts on a page, and lasts as its view does."""
         return ()
+
+    # Metrics. A store that cannot tell raises NotImplementedError.
+
+    def counted_usage(self) -> Usage:
+        """As `usage`, where the store keeps count, and at a cost that does not grow with the pool.
+
+        Each engine calls it every 15 s, for its metrics.
+        """
+        raise NotImplementedError
+
+    def evicted_bytes(self) -> int:
+        """What this instance has evicted for lack of room so far, where the store can tell.
+
+        Objects that have expired or were removed do not count. Must answer at once.
+        """
+        raise NotImplementedError

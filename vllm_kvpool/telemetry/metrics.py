@@ -36,6 +36,7 @@ class Definition(NamedTuple):
     kind: Literal["counter", "gauge", "histogram"]  # add the values; keep the last; observe each
     help: str
     labels: Mapping[str, tuple[str, ...]] = {}  # with every value that each can take
+    starts_at_zero: bool = True  # else a series is absent until its first value, as 0 would mislead
 
 
 class Metric(Enum):
@@ -48,8 +49,33 @@ class Metric(Enum):
     HIT_TOKENS = Definition("counter", "Tokens that the pool had.")
     LOADED_TOKENS = Definition("counter", "Tokens of loads that succeeded on every rank.")
     SAVED_TOKENS = Definition("counter", "Tokens newly written to the pool.")
+    SAVED_SECONDS = Definition(
+        "counter",
+        "Time to the first token that hits saved, as an estimate: the time that their prompts take "
+        "at the engine's measured prefill speed, less the time that they took, loads included.",
+    )
     TIER_LOADED_BYTES = Definition(
         "counter", "Bytes loaded, by the tier that had them.", {"tier": TIER_NAMES}
+    )
+    USED_BYTES = Definition(
+        "gauge",
+        "Bytes in a tier, from all of its writers, so do not add up engines that share it. NaN "
+        "while the store cannot tell.",
+        {"tier": TIER_NAMES},
+        starts_at_zero=False,
+    )
+    CAPACITY_BYTES = Definition(
+        "gauge",
+        "Bytes that a tier may hold, for all of its writers. NaN while the store cannot tell.",
+        {"tier": TIER_NAMES},
+        starts_at_zero=False,
+    )
+    EVICTED_BYTES = Definition(
+        "counter",
+        "Bytes that this engine evicted from a tier for lack of room, so engines add up. Absent "
+        "for a store that evicts by itself.",
+        {"tier": TIER_NAMES},
+        starts_at_zero=False,
     )
     OPERATION_BYTES = Definition(
         "histogram", "Bytes per store call.", {"operation": ("get", "put")}
@@ -87,9 +113,20 @@ class Metric(Enum):
         {"result": get_args(HandoffResult)},
     )
     BREAKER_STATE = Definition("gauge", "Worst rank: 0 up, 1 a tier is sick, 2 saves fail, 3 down.")
+    IS_SHARING = Definition(
+        "gauge",
+        "1 while other engines can use the KV that this one saves. 0 while the pool is off or down "
+        "for it, or its keys are private. Absent if the connector neither loads nor saves.",
+        starts_at_zero=False,
+    )
 
 
 METRICS: dict[str, Definition] = {metric.name.lower(): metric.value for metric in Metric}
+
+
+def tier_label(backend: object) -> str:
+    name = type(backend).__name__.removesuffix("Backend").lower()  # as in `backends.load`
+    return name if name in TIER_NAMES else "other"
 
 
 def series_name(name: str, *labels: str) -> str:

@@ -1,7 +1,9 @@
 """Serves the metrics on vLLM's /metrics and in its periodic log line."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any, ClassVar
 
@@ -44,15 +46,15 @@ class PoolStats(KVConnectorStats):
             if kind == "histogram":
                 line[f"{name}_count"] = len(values)
                 line[f"{name}_avg"] = round(sum(values) / len(values), 4)
-            else:
-                line[name] = round(sum(values) if kind == "counter" else values[-1])
+            elif not math.isnan(value := sum(values) if kind == "counter" else values[-1]):
+                line[name] = round(value, 3) if value % 1 else int(value)
         return line
 
 
 class PoolPromMetrics(KVConnectorPromMetrics):
     """Feeds samples to Prometheus, in the API server.
 
-    Every series exists from the start, so that `increase()` sees the first failure too.
+    Most series exist from the start, so that `increase()` sees the first failure too.
     """
 
     _latest: ClassVar["PoolPromMetrics | None"] = None
@@ -87,12 +89,19 @@ class PoolPromMetrics(KVConnectorPromMetrics):
                 **settings,
             )
             for engine, labels in product(per_engine_labelvalues, product(*metric.labels.values())):
-                series = family.labels(*per_engine_labelvalues[engine], *labels)
-                if kind is Gauge:
-                    series.set(0)  # with several API servers, a gauge shows only once it is set
-                self._recorders[engine, series_name(name, *labels)] = getattr(series, method)
+                values = [*per_engine_labelvalues[engine], *labels]
+                record: Callable[[float], None] = partial(_create_and_call, family, values, method)
+                if metric.starts_at_zero:
+                    record = getattr(family.labels(*values), method)
+                    if kind is Gauge:
+                        record(0)  # with several API servers, a gauge shows only once it is set
+                self._recorders[engine, series_name(name, *labels)] = record
 
     def observe(self, transfer_stats_data: Samples, engine_idx: int = 0) -> None:
         for series, values in transfer_stats_data.items():
             for value in values:
                 self._recorders[engine_idx, series](value)
+
+
+def _create_and_call(family: Any, label_values: list[object], method: str, value: float) -> None:
+    getattr(family.labels(*label_values), method)(value)

@@ -90,3 +90,36 @@ tests:
       - expr: *firing
         eval_time: 25m
         exp_samples: [{labels: '{alertname="KVPoolBlocksStuck",instance="sick"}', value: 1}]
+
+  - name: a tier that evicts what nobody loads, but not one that is of use, nor one that is only full
+    interval: 1m
+    input_series:
+      - {series: 'vllm:kvpool_evicted_bytes_total{instance="sick",tier="file"}', values: 0+100x80}
+      - {series: 'vllm:kvpool_tier_loaded_bytes_total{instance="sick",tier="file"}', values: 0+5x80}
+      - {series: 'vllm:kvpool_capacity_bytes{instance="sick",tier="file"}', values: 1000x80}
+      - {series: 'vllm:kvpool_evicted_bytes_total{instance="useful",tier="file"}', values: 0+100x80}
+      - {series: 'vllm:kvpool_tier_loaded_bytes_total{instance="useful",tier="file"}', values: 0+50x80}
+      - {series: 'vllm:kvpool_capacity_bytes{instance="useful",tier="file"}', values: 1000x80}
+      - {series: 'vllm:kvpool_evicted_bytes_total{instance="full",tier="file"}', values: 0+1x80}
+      - {series: 'vllm:kvpool_tier_loaded_bytes_total{instance="full",tier="file"}', values: 0x80}
+      - {series: 'vllm:kvpool_capacity_bytes{instance="full",tier="file"}', values: 1000x80}
+    promql_expr_test:
+      - expr: count by (alertname, instance, tier) (ALERTS{alertstate="firing"})
+        eval_time: 80m
+        exp_samples: [{labels: '{alertname="KVPoolChurns",instance="sick",tier="file"}', value: 1}]
+
+  - name: an engine that has stopped sharing, but not for a check of its weights, nor twice for an outage
+    interval: 1m
+    input_series:
+      - {series: 'vllm:kvpool_is_sharing{instance="sick"}', values: 1x5 0x15}
+      - {series: 'vllm:kvpool_breaker_state{instance="sick"}', values: 0x20}
+      - {series: 'vllm:kvpool_is_sharing{instance="check"}', values: 1x17 0x3}
+      - {series: 'vllm:kvpool_breaker_state{instance="check"}', values: 0x20}
+      - {series: 'vllm:kvpool_is_sharing{instance="down"}', values: 0x20}
+      - {series: 'vllm:kvpool_breaker_state{instance="down"}', values: 3x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="KVPoolStoppedSharing",instance="sick"}', value: 1}
+          - {labels: '{alertname="KVPoolDown",instance="down"}', value: 1}

@@ -1,5 +1,6 @@
 """Samples pass through vLLM's own metrics classes. The Makefile runs this on each host."""
 
+import math
 import re
 from types import SimpleNamespace
 
@@ -35,8 +36,18 @@ def step(held_blocks):
     return PoolStats().aggregate(first).aggregate(second)
 
 
-def serve(*names):
-    """The /metrics page before and after two steps, and the log lines."""
+def first_values():
+    """Of the series that do not start at zero."""
+    recorder = Recorder()
+    recorder.record(Metric.IS_SHARING, 1)
+    for metric in (Metric.USED_BYTES, Metric.CAPACITY_BYTES, Metric.EVICTED_BYTES):
+        recorder.record(metric, 4096, "file")
+    recorder.record(Metric.USED_BYTES, math.nan, "s3")
+    return PoolStats(recorder.take())
+
+
+def serve(*names, steps=None):
+    """The /metrics page before and after some steps, and the log lines."""
     plugin.register()
     entries = [{"kv_connector": name, "kv_role": "kv_both"} for name in names]
     config = KVTransferConfig(**entries[0])
@@ -54,7 +65,7 @@ def serve(*names):
     )
     log, lines = metrics.KVConnectorLogging(config), []
     before = prometheus_client.generate_latest().decode()
-    for stats in (step(held_blocks=7), step(held_blocks=3)):
+    for stats in steps or (step(held_blocks=7), step(held_blocks=3)):
         if len(names) > 1:
             stats = multi_connector.MultiKVConnectorStats({names[-1]: stats})
         payload = stats.to_dict() if hasattr(stats, "to_dict") else stats.data
@@ -81,11 +92,26 @@ def samples(page, engine):
     }
 
 
-def test_every_series_is_served_as_zero_before_the_first_request(served):
+def test_the_series_that_start_at_zero_are_served_before_the_first_request(served):
     before = samples(served["before"], "1")
     assert set(before.values()) == {0}
     assert before.keys() == samples(served["after"], "1").keys()
-    assert all(any(key[0].startswith(f"vllm:kvpool_{name}") for key in before) for name in METRICS)
+    for name, metric in METRICS.items():
+        is_served = any(key[0].startswith(f"vllm:kvpool_{name}") for key in before)
+        assert is_served == metric.starts_at_zero, name
+
+
+def test_the_others_appear_only_for_the_engine_and_the_tiers_that_have_a_value():
+    page = serve("AscendStoreConnector", steps=[first_values()])["after"]
+    told = samples(page, "1")
+    new = {key: told[key] for key in told.keys() - samples(page, "0").keys()}
+    assert math.isnan(new.pop(("vllm:kvpool_used_bytes", "s3")))
+    assert new == {
+        ("vllm:kvpool_is_sharing",): 1,
+        ("vllm:kvpool_used_bytes", "file"): 4096,
+        ("vllm:kvpool_capacity_bytes", "file"): 4096,
+        ("vllm:kvpool_evicted_bytes_total", "file"): 4096,
+    }
 
 
 def test_samples_add_up_over_ranks_and_steps_under_their_own_engine(served):
@@ -111,16 +137,19 @@ def test_the_log_has_one_line_for_what_happened_since_the_last(served):
 
 
 def test_each_metric_and_label_that_monitoring_names_is_served():
-    families = text_string_to_metric_families(serve("AscendStoreConnector")["before"])
+    page = serve("AscendStoreConnector", steps=[first_values()])["after"]
+    families = text_string_to_metric_families(page)
     series = [sample for family in families for sample in family.samples]
-    for text in (ALERTS.read_text(), *dashboard_queries()):
+    # That one is vLLM's own, so only a whole engine serves it.
+    queries = [each for each in dashboard_queries() if "prompt_tokens_cached_by_source" not in each]
+    for text in (ALERTS.read_text(), *queries):
         named = re.findall(r"(vllm:\w+)(?:\{(.*?)\})?", text)
         assert named
         for name, selector in named:
             found = {pair for s in series if s.name == name for pair in s.labels.items()}
             assert found, name
             assert set(re.findall(r'(\w+)!?="(\w+)"', selector)) <= found
-    for query in dashboard_queries():
+    for query in queries:
         name = re.search(r"vllm:\w+", query)[0]
         labels = next(sample.labels for sample in series if sample.name == name)
         for grouping in re.findall(r"by \((.*?)\)", query):

@@ -33,6 +33,7 @@ from vllm_kvpool.host import facts
 from vllm_kvpool.host.facts import Request
 from vllm_kvpool.host.kv_cache import KVCache
 from vllm_kvpool.host.prefix_cache import PrefixCache
+from vllm_kvpool.host.speed_record import SpeedRecord
 from vllm_kvpool.settings import Settings
 from vllm_kvpool.telemetry.metrics import Metric, Recorder, Samples
 
@@ -58,7 +59,7 @@ class PoolScheduler:
         self._vllm_config = vllm_config
         self._settings = settings
         self._recorder = recorder = Recorder()
-        self._speeds = Speeds()
+        self._speeds = Speeds(recorder, SpeedRecord(vllm_config) if has_frontend else None)
         self._tracing = Tracing(settings, cache.alignment)
 
         # What the engine is.
@@ -252,7 +253,7 @@ class PoolScheduler:
         state_changed = self._workers.store_state is not state_before
         if state_changed or report.hellos:
             self._recorder.record(Metric.BREAKER_STATE, int(self._workers.store_state))
-        if state_changed or report.hellos or report.samples or report.results:
+        if state_changed or report.hellos or report.weights or report.samples or report.results:
             self._has_unsent_metrics = True
         for samples in report.samples:
             self._recorder.merge(samples)
@@ -270,6 +271,7 @@ class PoolScheduler:
         return self.events.take()
 
     def take_samples(self) -> Samples:
+        self._workers.record_sharing(self._recorder)
         return self._recorder.take()
 
     def reset(self) -> None:
@@ -279,6 +281,7 @@ class PoolScheduler:
     def close(self) -> None:
         self._queries.close()
         self._tracing.close()
+        self._speeds.close()
 
     def _start_over(self) -> None:
         """Give every request new keys, and save nothing more of those that have KV."""
@@ -350,9 +353,9 @@ class PoolScheduler:
 
     def _start_running(self, tracked: TrackedRequest) -> None:
         request = tracked.request
-        self._speeds.on_run_started(request)
-        if tracked.explanation:
-            tracked.explanation.finish(request.num_computed_tokens, self._recorder)
+        if explanation := tracked.explanation:
+            explanation.finish(request.num_computed_tokens, self._recorder)
+        self._speeds.on_run_started(request, explanation.pool_tokens if explanation else 0)
         self.saves.unfollow(request.request_id)
         tracked.phase = self._provenance.on_run_started(tracked)
         if tracked.cursor:

@@ -11,9 +11,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vllm_kvpool import runtime
+from vllm_kvpool.ascend_store.scheduler.savings import Savings
 from vllm_kvpool.host.facts import Request
+from vllm_kvpool.host.speed_record import SpeedRecord
 from vllm_kvpool.store.jobs import Result
 from vllm_kvpool.store.notes import Notes
+from vllm_kvpool.telemetry.metrics import Recorder
 
 # Computing is clearly quicker if a load would take both this much longer and so many times as long.
 MIN_GAIN_S = 1.0
@@ -94,13 +97,19 @@ class _PrefillSpeed:
 class _Prefill(NamedTuple):
     request: Request
     started_at: float
-    num_tokens: int
+    num_tokens: int  # that it computes
+    num_pool_tokens: int
+
+    @property
+    def is_mostly_computed(self) -> bool:
+        return 2 * self.num_tokens > self.request.num_prompt_tokens
 
 
 class Speeds:
     """Attention makes a long prompt dearer for each token, so prefills are timed by size class."""
 
-    def __init__(self) -> None:
+    def __init__(self, recorder: Recorder, record: SpeedRecord | None = None) -> None:
+        self._savings = Savings(recorder, record)
         self._tiers: dict[int, _TierSpeed] = defaultdict(_TierSpeed)
         self._prefill_speeds: dict[int, _PrefillSpeed] = {}  # by size class
         self._prefills: dict[str, _Prefill] = {}  # those under way, by request id
@@ -131,33 +140,48 @@ class Speeds:
         self, notes: Notes, num_tokens: int, share_loaded: float, result: Result
     ) -> None:
         """`notes` are those of its lookup."""
+        self._savings.on_load_ended(result.seconds)
         if share_loaded:
             bytes_per_s = result.num_bytes / result.seconds if result.seconds else math.inf
             seconds = result.seconds / share_loaded
             self._tiers[notes.tier].add(TimedLoad(num_tokens, seconds, bytes_per_s, runtime.now()))
 
-    def on_run_started(self, request: Request) -> None:
-        """Time the request until its first token, if it computes most of its prompt."""
+    def on_run_started(self, request: Request, num_pool_tokens: int) -> None:
+        """Time the request until its first token, if it hit or computes most of its prompt."""
         num_tokens = request.num_prompt_tokens - request.num_computed_tokens
-        if not request.num_output_tokens and 2 * num_tokens > request.num_prompt_tokens:
-            self._prefills[request.request_id] = _Prefill(request, runtime.now(), num_tokens)
+        prefill = _Prefill(request, runtime.now(), num_tokens, num_pool_tokens)
+        if not request.num_output_tokens and (num_pool_tokens or prefill.is_mostly_computed):
+            self._prefills[request.request_id] = prefill
 
     def on_step(self) -> None:
         ended = [name for name, each in self._prefills.items() if each.request.num_output_tokens]
         for request_id in ended:
             self.end_prefill(request_id)
+        self._savings.log_if_due()
 
     def end_prefill(self, request_id: str) -> None:
         """It has its first token, or the request is gone."""
-        prefill = self._prefills.pop(request_id, None)
-        if prefill is None or not prefill.request.num_output_tokens:
+        if (prefill := self._prefills.pop(request_id, None)) is None:
+            return
+        if prefill.num_pool_tokens:
+            self._savings.on_served(prefill.num_pool_tokens)
+        if not prefill.request.num_output_tokens:
             return
         now = runtime.now()
-        seconds_per_token = (now - prefill.started_at) / prefill.num_tokens
+        seconds = now - prefill.started_at
         size_class = _size_class(prefill.request.num_prompt_tokens)
-        if (before := self._prefill_speeds.get(size_class)) and before.seconds_per_token:
-            seconds_per_token = (seconds_per_token + before.seconds_per_token) / 2
-        self._prefill_speeds[size_class] = _PrefillSpeed(seconds_per_token, now)
+        if prefill.is_mostly_computed:
+            seconds_per_token = seconds / prefill.num_tokens
+            if (before := self._prefill_speeds.get(size_class)) and before.seconds_per_token:
+                seconds_per_token = (seconds_per_token + before.seconds_per_token) / 2
+            self._prefill_speeds[size_class] = _PrefillSpeed(seconds_per_token, now)
+            self._savings.on_prefill_timed(size_class, seconds_per_token)
+        if prefill.num_pool_tokens:
+            num_tokens = prefill.num_pool_tokens + prefill.num_tokens
+            self._savings.on_hit_timed(size_class, num_tokens, seconds)
+
+    def close(self) -> None:
+        self._savings.close()
 
     def _compute_s_per_token(self, size_class: int, now: float) -> float | None:
         """From prompts of this class or, failing that, of the next larger one that has run."""

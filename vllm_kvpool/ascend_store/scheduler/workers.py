@@ -11,9 +11,9 @@ from vllm_kvpool.ascend_store.scheduler.weights.policy import WeightVersions
 from vllm_kvpool.format.fingerprint import fingerprint, short_digest
 from vllm_kvpool.format.keys import KeySpace
 from vllm_kvpool.host.fingerprint import older
-from vllm_kvpool.host.weights.named import MIXED
+from vllm_kvpool.host.weights.named import MIXED, UNKNOWN
 from vllm_kvpool.store.guarded.breaker import StoreState
-from vllm_kvpool.telemetry.metrics import LookupFailure
+from vllm_kvpool.telemetry.metrics import LookupFailure, Metric, Recorder
 
 logger = logging.getLogger("vllm.kvpool")
 
@@ -42,6 +42,8 @@ class Workers:
         self._last_reported_down_at = -math.inf
         self._store_states: dict[int, StoreState] = {}  # by rank
         self._test_keys: list[str] = []  # by rank, until they are sent
+        self._has_unknown_code = False  # so no other engine has its fingerprint
+        self._was_sharing: bool | None = None  # as last recorded
 
     @property
     def fingerprint(self) -> str:
@@ -79,6 +81,13 @@ class Workers:
         if self.store_state is StoreState.DOWN and self.store_state_is_known(as_of):
             return "breaker"
         return None
+
+    def record_sharing(self, recorder: Recorder) -> None:
+        has_pool = bool(self._parts) and self.store_state is not StoreState.DOWN
+        is_sharing = has_pool and self._weights.are_shared and not self._has_unknown_code
+        if is_sharing != self._was_sharing:
+            self._was_sharing = is_sharing
+            recorder.record(Metric.IS_SHARING, int(is_sharing))
 
     def take_test_keys(self) -> list[str]:
         """Nothing while some rank has yet to connect, and so to store its test object."""
@@ -165,6 +174,11 @@ class Workers:
         self.have_opaque_pages = any(band.opaque for band in bands)
         self.keep_expiry = all(hello.store.keeps_expiry for hello in self._hellos.values())
         self._test_keys = [self._hellos[rank].test_key for rank in sorted(self._hellos)]
+        self._has_unknown_code = any(
+            part.startswith(UNKNOWN)
+            for hello in self._hellos.values()
+            for part in hello.fingerprint_parts.values()
+        )
         parts = self._parts_of_all_ranks()
         parts["kv_format"] = ", ".join(sorted({name for band in bands for name in band.formats}))
         parts["shards"] = " ".join(f"{b.group}:{b.band}:{b.num_shards}" for b in bands)

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from vllm_kvpool import runtime
 from vllm_kvpool.ascend_store.messages import Hello
 from vllm_kvpool.ascend_store.worker import devices
 from vllm_kvpool.ascend_store.worker.data_path import build_transfers
@@ -22,6 +23,7 @@ from vllm_kvpool.host.tensors.band import Band
 from vllm_kvpool.host.tensors.layouts import OrderCheck, build_layouts
 from vllm_kvpool.settings import Settings
 from vllm_kvpool.store.capabilities import check_time_to_live
+from vllm_kvpool.store.fullness import Fullness
 from vllm_kvpool.store.guarded.probe import new_test_key
 from vllm_kvpool.store.notes import StoreFacts
 from vllm_kvpool.store.open import Store, open_backend
@@ -138,7 +140,10 @@ class SetUp:
         is_placed_by_ray = parallel.distributed_executor_backend == "ray"  # on any host
         is_first_on_host = is_placed_by_ray or self.rank % parallel.local_world_size == 0
         erasures = self.store.erasures if is_first_on_host else None
-        self._sweepers = [Sweeper(tier, self.recorder, erasures) for tier in self.store.tiers]
+        for tier in self.store.tiers:
+            fullness = Fullness(tier, self.recorder, tells_usage=self.rank == 0)
+            runtime.start_thread("fullness", fullness.record)  # for the engine's first step
+            self._sweepers.append(Sweeper(tier, self.recorder, erasures, fullness.record))
 
     def _build_layouts(self, **checks: OrderCheck) -> list[tuple[ObjectLayout, Band]]:
         config, caches = self._vllm_config, self._caches

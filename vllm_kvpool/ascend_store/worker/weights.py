@@ -13,7 +13,7 @@ from vllm_kvpool.host import fingerprint, parents
 from vllm_kvpool.host.patches.installer import install
 from vllm_kvpool.host.patches.weights import WatchWorker
 from vllm_kvpool.host.weights import live
-from vllm_kvpool.host.weights.named import FIRST_CHECK, Weights, WeightsCheck
+from vllm_kvpool.host.weights.named import FIRST_CHECK, UNKNOWN, Weights, WeightsCheck
 from vllm_kvpool.host.weights.peers import Peers
 from vllm_kvpool.settings import Settings
 
@@ -103,7 +103,7 @@ class RankWeights:
             found = self._checkpoint.result()
             parts = {name: part for name, part in found.items() if part}
             if parts == found:
-                weights = weights._replace(parts=parts)
+                weights = Weights(parts, are_as_loaded=True)
         yield weights
 
     def _answer_with_peers(self, check: WeightsCheck) -> Iterator[Weights | _Progress]:
@@ -131,4 +131,4 @@ class RankWeights:
                 'with no other. If they never change, set "on_reset": "keep"',
                 error,
             )
-            yield secrets.token_hex(16)
+            yield UNKNOWN + secrets.token_hex(16)

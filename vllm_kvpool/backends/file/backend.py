@@ -14,7 +14,7 @@ from vllm_kvpool.backends._paths import (
     check_usable,
     nearest_existing,
 )
-from vllm_kvpool.backends.base import Backend, Context, Entry, Usage
+from vllm_kvpool.backends.base import Backend, Context, Entry
 from vllm_kvpool.backends.expiry import expiring_key
 from vllm_kvpool.backends.file.capacity import Capacity
 from vllm_kvpool.backends.file.eviction import Evictor, Written
@@ -25,7 +25,7 @@ from vllm_kvpool.backends.file.options import FileOptions, default_root
 from vllm_kvpool.backends.file.pins import Pins
 from vllm_kvpool.backends.file.reserve import Reserve, Room
 from vllm_kvpool.backends.file.usage import UsageFile
-from vllm_kvpool.backends.optional import MARK_PREFIX, DatedEntry
+from vllm_kvpool.backends.optional import MARK_PREFIX, DatedEntry, Usage
 from vllm_kvpool.backends.outcome import Outcome
 from vllm_kvpool.runtime import SYSTEM, Periodic
 from vllm_kvpool.sizes import format_size
@@ -198,6 +198,13 @@ class FileBackend(Backend):
 
     def why_other_capacity(self) -> str:
         return self._capacity.why_other()
+
+    def counted_usage(self) -> Usage:
+        usage = self._evictor.peek()
+        if usage.num_unscanned > 0 and any(self.entries("")):
+            raise NotImplementedError("Saves have yet to count all of the folder.")
+        self._capacity.follow(usage)
+        return Usage(usage.used_bytes, self._capacity.limit_bytes(usage.used_bytes))
 
     def evicted_bytes(self) -> int:
         return self._evictor.evicted_bytes

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from vllm_kvpool import _arena
-from vllm_kvpool.backends.base import Backend, Context, Entry, Usage, address_of
+from vllm_kvpool.backends.base import Backend, Context, Entry, address_of
 from vllm_kvpool.backends.memory.options import MemoryOptions
 from vllm_kvpool.backends.memory.shared_file import SharedFile
-from vllm_kvpool.backends.optional import MAX_PINNED_SHARE, DatedEntry, Loan
+from vllm_kvpool.backends.optional import MAX_PINNED_SHARE, DatedEntry, Loan, Usage
 from vllm_kvpool.backends.outcome import Outcome
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.sizes import format_size
@@ -168,6 +168,10 @@ class MemoryBackend(Backend):
         if mapped := self._for_reading():
             return Usage(sum(entry.size for entry in self.entries("")), mapped.arena.capacity)
         return Usage(0, self.asked_bytes or self.file.default_capacity())
+
+    def counted_usage(self) -> Usage:
+        mapped = self._for_reading()
+        return Usage(mapped.arena.used_bytes, mapped.arena.capacity) if mapped else self.usage()
 
     def evicted_bytes(self) -> int:
         return mapped.arena.evicted_bytes if (mapped := self._mapped) else 0

@@ -15,7 +15,7 @@ from vllm_kvpool.backends import clients
 from vllm_kvpool.backends._confirm import confirm_puts
 from vllm_kvpool.backends._native import NativeClient, in_batches, require
 from vllm_kvpool.backends._settings import LinkOptions
-from vllm_kvpool.backends.base import PROBE_KEY, Context, Entry, Span, Usage, address_of
+from vllm_kvpool.backends.base import PROBE_KEY, Context, Entry, Span, address_of
 from vllm_kvpool.backends.expiry import split_expiry
 from vllm_kvpool.backends.mooncake.ascend import AscendTransport
 from vllm_kvpool.backends.mooncake.backlog import STORE_WAIT_S, Backlog, has_stopped
@@ -47,7 +47,7 @@ from vllm_kvpool.backends.mooncake.startup import ports
 from vllm_kvpool.backends.mooncake.startup.offload import OffloadFolder
 from vllm_kvpool.backends.mooncake.startup.probe import probe, require_offload
 from vllm_kvpool.backends.mooncake.tcp import TcpEngine
-from vllm_kvpool.backends.optional import Loan
+from vllm_kvpool.backends.optional import Loan, Usage
 from vllm_kvpool.backends.outcome import Outcome
 from vllm_kvpool.backends.zero_copy import DeviceLink, Runs, ZeroCopyBackend
 from vllm_kvpool.errors import ConfigError, Mistakes
@@ -440,6 +440,8 @@ class MooncakeBackend(ZeroCopyBackend):
 
     def usage(self) -> Usage:
         return self._metrics_port.usage()
+
+    counted_usage = usage  # the master keeps count
 
     def num_evicted(self) -> int:
         return self._metrics_port.num_evicted()

@@ -11,8 +11,9 @@ from urllib.parse import quote
 import msgspec
 
 from vllm_kvpool.backends._settings import host_and_port
-from vllm_kvpool.backends.base import Entry, Usage
+from vllm_kvpool.backends.base import Entry
 from vllm_kvpool.backends.mooncake.retention.notes import NOT_KV
+from vllm_kvpool.backends.optional import Usage
 
 PAGE_KEYS = 256
 PART_BYTES = 128 << 10

@@ -14,6 +14,7 @@ from typing import Any
 from vllm_kvpool.format.fingerprint import weight_files
 from vllm_kvpool.format.keys import digest
 from vllm_kvpool.host.fingerprint.records import Hasher, status_of
+from vllm_kvpool.host.weights.named import UNKNOWN
 
 logger = logging.getLogger("vllm.kvpool")
 
@@ -58,7 +59,7 @@ def unknown(cause: str, what: str) -> str:
         what,
         cause,
     )
-    return f"unknown {secrets.token_hex(16)}"
+    return UNKNOWN + secrets.token_hex(16)
 
 
 class Checkpoint:

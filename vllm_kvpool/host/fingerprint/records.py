@@ -57,7 +57,7 @@ class Hasher:
 
     def add(self, files: Sequence[Path]) -> None:
         """Put the files in `digests`, in this order as far as possible."""
-        folder = _records_folder()
+        folder = records_folder()
         for waits in (False, True):
             for file in files:
                 if file not in self.digests:
@@ -109,7 +109,7 @@ def _filesystem(fd: int) -> tuple[str, str]:
     return "", ""
 
 
-def _records_folder() -> Path | None:
+def records_folder() -> Path | None:
     """The first that only this user can write to, cleared of the records that nobody uses."""
     places: list[Callable[[], str]] = [
         lambda: f"{cache_folder('XDG_CACHE_HOME')}-digests",

@@ -61,7 +61,7 @@ _NEWER, _ADDED, _UNCHECKED = Presence.NEWER, Presence.ADDED, Presence.UNCHECKED
 
 # On the objects of one engine core, so that no other engine in the process is touched.
 ENGINE_CORE = (
-    Target("Scheduler", "schedule", "RunLoadedInPauses ResumeAfterOutput"),
+    Target("Scheduler", "schedule", "StepWhenIdle RunLoadedInPauses ResumeAfterOutput"),
     Target(
         "Scheduler",
         "update_from_output",
@@ -75,7 +75,7 @@ ENGINE_CORE = (
         "HoldReplies AnswerOperations ForgetFinishedHeads DelayReusedIds",
     ),
     Target("Scheduler", "_free_blocks", "DelayReusedIds"),
-    Target("Scheduler", "has_requests", "StepForJobs"),
+    Target("Scheduler", "has_requests", "StepWhenIdle StepForJobs"),
     Target("Scheduler", "get_num_unfinished_requests", "PauseWithoutLoaders"),
     Target("Scheduler", "set_pause_state", "WatchCore"),
     Target("Scheduler", "reset_prefix_cache", "StepInProcess WatchCore ReleaseWindows FreeLoaded"),

@@ -2,15 +2,14 @@
 
 from vllm_kvpool.backends.base import Backend
 from vllm_kvpool.logs import ThrottledWarnings
-from vllm_kvpool.telemetry.metrics import TIER_NAMES, Metric, Operation, Recorder
+from vllm_kvpool.telemetry.metrics import Metric, Operation, Recorder, tier_label
 
 
 class TierFailures:
     """Safe on any thread."""
 
     def __init__(self, backend: Backend, recorder: Recorder | None) -> None:
-        name = type(backend).__name__.removesuffix("Backend").lower()  # as in `backends.load`
-        self._name = name if name in TIER_NAMES else "other"
+        self._name = tier_label(backend)
         self._backend = backend
         self._recorder = recorder
         self._warnings = ThrottledWarnings()

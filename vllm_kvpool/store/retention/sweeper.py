@@ -32,12 +32,17 @@ class Sweeper:
     """A thread for one tier, so a sweep that hangs holds up nothing but the next one.
 
     Given the `erasures` of all tiers, it also removes the objects that their marks cover. That
-    takes a listing, so one rank on each host is enough.
+    takes a listing, so one rank on each host is enough. Each sweep starts with `measure`.
     """
 
     def __init__(
-        self, tier: GuardedStore, recorder: Recorder, erasures: Erasures | None = None
+        self,
+        tier: GuardedStore,
+        recorder: Recorder,
+        erasures: Erasures | None = None,
+        measure: Callable[[], None] = lambda: None,
     ) -> None:
+        self._measure = measure
         self._tier = tier
         self._recorder = recorder
         self._erased = erasures and _ErasedObjects(tier, erasures)
@@ -50,6 +55,7 @@ class Sweeper:
     def _sweep(self) -> None:
         backend = self._tier.backend
         self._attempt("selecting the device", backend.context.enter_thread)
+        self._attempt("measuring it", self._measure)
         if self._erased:
             self._attempt("removing erased objects", self._erased.remove_if_due)
         if not self._tier.admits("exists"):

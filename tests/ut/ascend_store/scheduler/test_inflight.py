@@ -14,7 +14,7 @@ class TwoRanks:
     def __init__(self):
         self.cache = EngineCache(FULL, num_blocks=16)
         self.recorder = Recorder()
-        self.jobs = InflightJobs(self.cache.view, 2, Speeds(), self.recorder)
+        self.jobs = InflightJobs(self.cache.view, 2, Speeds(self.recorder), self.recorder)
         self.cursor = self.cache.running(8)
 
     def start_save(self):

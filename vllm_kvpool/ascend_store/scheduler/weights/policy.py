@@ -9,9 +9,11 @@ Under the last two, nothing is saved from a sleep that discards the weights unti
 """
 
 import logging
+import math
 import re
 from collections.abc import Callable
 
+from vllm_kvpool import runtime
 from vllm_kvpool.ascend_store.scheduler.weights.checks import WeightChecks
 from vllm_kvpool.format.keys import digest, text_bytes
 from vllm_kvpool.host.facts import Request
@@ -26,6 +28,7 @@ logger = logging.getLogger("vllm.kvpool")
 FIRST_VERSION = "default"  # vLLM's name for the checkpoint's own weights
 # The workers' methods that write weights: vLLM's own, and the usual names in trainers' extensions.
 _UPDATE = re.compile(r"(update|load|reset)_weight|(start|finish)_(draft_)?weight_update")
+BETWEEN_CALLS_S = 5.0  # a trainer whose last call to the workers is older than this has finished
 
 
 class WeightVersions:
@@ -47,6 +50,7 @@ class WeightVersions:
         self._start_over = start_over
         self._core: Core | None = None
         self._are_discarded = False
+        self._last_call_at = -math.inf
         self._version: str | None = FIRST_VERSION  # None from an update until it gets a version
         self._stale_media: frozenset[str] = frozenset()  # encoded by the weights before these
 
@@ -90,6 +94,15 @@ class WeightVersions:
         is_due = self.checks.is_open and (self._has_peers or not self.checks.follows_call)
         return is_due and not self._is_sleeping
 
+    @property
+    def are_shared(self) -> bool:
+        """Whether the engine saves under keys that another with these weights would have."""
+        return self.known is not None and not (self.known.are_private or self._are_discarded)
+
+    def are_left_alone(self) -> bool:
+        """Whether a step that nothing needs would disturb no sleep, pause or update."""
+        return not self._is_sleeping and runtime.now() > self._last_call_at + BETWEEN_CALLS_S
+
     def ask_in_step(self, *, runs_model: bool) -> WeightsCheck | None:
         """A pause can let requests run to their end. The weights are then still there."""
         if self.checks.is_open and (runs_model or not self._is_sleeping):
@@ -119,6 +132,7 @@ class WeightVersions:
             )
 
     def on_worker_call(self, name: str) -> None:
+        self._last_call_at = runtime.now()
         if self._policy == "isolate":
             self.checks.begin(follows_call=True)
         if not _UPDATE.search(name):
