@@ -283,9 +283,10 @@ class BackendContract:
             assert 4 << 20 <= usage.used_bytes <= usage.capacity_bytes
 
     def test_counted_usage_follows_puts_where_the_store_keeps_count(self, store: _Store) -> None:
-        if type(store.backend).counted_usage is Backend.counted_usage:
+        try:
+            before = store.backend.counted_usage()
+        except NotImplementedError:
             return
-        before = store.backend.counted_usage()
         store.put(store.keys(4), size=1 << 20)
         usage = store.backend.counted_usage()
         assert 4 << 20 <= usage.used_bytes - before.used_bytes < 5 << 20
