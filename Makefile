@@ -95,16 +95,49 @@ check-workers-%:
 check-families:
 	$(ON_HOST) $(NEWEST) $(GIVE_WAY) $(PYTEST) tests/sim/families $(SOAK)
 
+# The pieces of `make soak`, which take hours. Each is a target, and runs alone once it is set up.
+HOSTS = stock $(RELEASES)
+ON_ENGINES := soak-marked soak-shared-memory soak-stores soak-chaos soak-deepseek soak-nfs
+COMPUTING = soak-schedules soak-hosts check-families $(addprefix check-sim-,$(HOSTS)) \
+	$(addprefix check-workers-,$(RELEASES))
+
 soak:
 	scripts/setup.sh soak $(RELEASES)
+	$(MAKE) --jobs=3 --keep-going --output-sync=target SOAK='-m "soak or not soak"' soak-engines $(COMPUTING)
+
+# These have deadlines and up to four engines, so one follows the other.
+soak-engines:
+	$(MAKE) --jobs=1 --keep-going $(ON_ENGINES)
+
+# The tests with `@pytest.mark.soak`: builds for other processors and with sanitizers, older
+# releases beside this one, and more models and features. It needs a full clone, and Debian's arm64
+# Python, which Ubuntu's x86 mirrors lack.
+soak-marked:
 	$(IN_VENV) $(PYTEST) -m soak
-	$(IN_VENV) KVPOOL_TEST_HOSTS=all $(PYTEST) tests/hosts tests/npu
-	$(MAKE) --jobs=2 --keep-going --output-sync=target SOAK='-m "soak or not soak"' \
-		$(addprefix check-sim-,stock $(RELEASES)) $(addprefix check-workers-,$(RELEASES)) \
-		check-families
-	$(IN_VENV) python -m tests.sim.soak
+
+soak-shared-memory:
 	$(IN_VENV) python -m tests.soak.full_shared_memory
+
+# Mooncake's slow faults, and its suites on an older and a newer release.
+soak-stores:
 	$(IN_VENV) python -m tests.soak.stores
+
+# Ten minutes of load, while Mooncake's master and a peer are killed and frozen.
+soak-chaos:
 	$(IN_VENV) python -m tests.soak.chaos
+
+# On its native kernels. It skips on a processor without AVX512-BF16.
+soak-deepseek:
 	$(IN_VENV) python -m tests.e2e.deepseek_v4
+
+# In a user-mode Linux guest, which needs x86-64 Debian. Debian 12's does not boot with AMX.
+soak-nfs:
 	$(IN_VENV) python -m tests.soak.nfs
+
+# 10,000 random schedules with a new seed, 100,000 requests on one engine, and a burst.
+soak-schedules:
+	$(IN_VENV) $(GIVE_WAY) python -m tests.sim.soak
+
+# The patches, refusals and KV layouts of every release.
+soak-hosts:
+	$(IN_VENV) KVPOOL_TEST_HOSTS=all $(GIVE_WAY) $(PYTEST) tests/hosts tests/npu

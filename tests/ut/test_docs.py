@@ -1,4 +1,4 @@
-"""The README and the docs name only pages, headings and files that exist."""
+"""The manual is short, and it and the code name only pages, headings and files that exist."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+README = ROOT / "README.md"
+MANUAL = [README, *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md"]
+SOURCES = ("vllm_kvpool", "csrc", "deploy", "monitoring", "scripts", "benchmarks", "testkit")
 # A path starts at the checkout or, in the architecture page, at the package.
 BASES = (ROOT, ROOT / "vllm_kvpool")
 NOT_OURS = {"build"}  # made by a run
@@ -33,6 +36,25 @@ def leads_somewhere(page, link):
 def test_every_relative_link_leads_to_a_file_and_its_heading(page):
     links = re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page))
     assert [link for link in links if not leads_somewhere(page, link)] == []
+
+
+def test_the_manual_and_the_readme_are_short():
+    words = {page: len(page.read_text().split()) for page in MANUAL}
+    assert words[README] < 700
+    assert sum(words.values()) < 20_000
+
+
+def test_the_readme_links_to_every_page():
+    linked = {ROOT / path for path in re.findall(r"\]\(([^)#]+)", README.read_text())}
+    assert set(PAGES) - linked == {README}
+
+
+def test_every_page_that_the_code_names_exists():
+    files = [path for folder in SOURCES for path in (ROOT / folder).rglob("*") if path.is_file()]
+    texts = [path.read_text() for path in files if path.suffix not in (".pyc", ".so")]
+    links = set(re.findall(r"docs/[\w/-]+\.md(?:#[\w-]+)?", "\n".join(texts)))
+    assert links
+    assert [link for link in links if not leads_somewhere(README, link)] == []
 
 
 def test_the_reading_path_is_as_long_as_it_says_and_names_no_optional_feature():
