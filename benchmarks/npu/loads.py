@@ -35,7 +35,11 @@ WITH_CORES = "operators, with three free cores"
 
 
 class Transport(NamedTuple):
-    """From published rates, for 32,768 tokens. docs/performance.md has the sources."""
+    """From MemCache's and HIXL's published rates between two hosts, for 32,768 tokens.
+
+    The built-in connector hands its runs straight to the transport, so nothing is added for its
+    Python or for a check. Ours go through device buffers, checked, as large objects.
+    """
 
     name: str
     chip: dict[str, float]
@@ -159,7 +163,10 @@ def _load_until(rank: Rank, has_ended: threading.Event) -> float:
 
 
 def _mean_step_ms() -> float:
-    """Without this thread's own waits for a core, of which an NPU's host has enough."""
+    """Without this thread's own waits for a core, of which an NPU's host has enough.
+
+    Those of the GIL's holder remain, so this is an upper bound.
+    """
     small, times_s = torch.ones(8), []
     for _ in range(NUM_STEPS):
         started_at = time.perf_counter() - _waited_for_a_core_s()

@@ -1,7 +1,7 @@
 """What DeepSeek-V4's groups cost: the scheduler's time in a lookup, and the bytes in the pool.
 
 This runs in the simulation, on vllm-ascend's own model classes, planner and scheduler. It prints
-its samples as JSON.
+its samples as JSON. The sockets are simulated, so no time includes ZMQ's send.
 """
 
 import json

@@ -77,7 +77,11 @@ def mooncake(fleet: Fleet) -> Iterator[Table]:
 
 
 def builtin(fleet: Fleet) -> Iterator[Table]:
-    """Each side reads another process's segment, which the built-in connector does over TCP."""
+    """Each side reads another process's segment, which the built-in connector does over TCP.
+
+    The engine is vLLM's CPU engine, since on vllm-ascend's own worker the time would be that of the
+    stand-ins. The model has 32 KiB of KV a token, as one rank of Qwen3-32B at TP 8 has.
+    """
     hits = _Hits(fleet, BUILTIN_ROUNDS)
     for side, engine in fleet.only(WIDE_PLAIN, BUILTIN_OWN, WIDE_TCP).items():
         hits.compute(side, engine)
@@ -157,6 +161,7 @@ class _Hits:
         """The times as they are, and the same with the forward pass's noise taken out.
 
         Every side makes the same forward pass, so in the second table each has the median one.
+        That narrows the intervals, but would hide a connector that slows the pass itself.
         """
         for side, engine in engines.items():  # untimed, and it shows that another engine's KV hits
             self._hit(side, engine)

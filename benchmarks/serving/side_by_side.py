@@ -2,7 +2,8 @@
 
 A shared machine's speed drifts by far more than that from one second to the next. So the set-ups
 do the same work at the same time on the same cores, where the kernel gives each a few milliseconds
-in turn, and all meet the same machine.
+in turn, and all meet the same machine. A set-up's time is that of all its engines' processes and of
+its store's. It counts a wait that spins, and leaves out one that sleeps.
 """
 
 import os

@@ -2,6 +2,10 @@
 
 Each text is computed once. Every question then loads it from a pool that the engines share, into
 blocks of its own.
+
+The model must begin an answer with the fact's own words, in decode steps, and then give five
+digits. Answers that it words freely, and facts that resemble each other, are harder for both sides,
+and sparse decoding may lose more of them.
 """
 
 import http.client

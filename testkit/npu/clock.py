@@ -1,5 +1,7 @@
-"""What the mock NPU's calls cost. No figure was measured on an NPU: docs/performance.md has the
-source of each. They were fixed before any tuning, and no target is a reason to change one."""
+"""What the mock NPU's calls cost. On an NPU, `kvpool bench` prints the true constants.
+
+None was measured here. They were fixed before any tuning, and no target is a reason to change one.
+"""
 
 from ctypes import Structure, c_bool, c_double
 
@@ -15,6 +17,9 @@ class Clock(Structure):
     )
 
 
+# A call's time is derived from the published rate of short runs, and the link's rate is that of
+# large copies. Those for A2 are in UCM's pull request 1009, which has 4 GB/s at 32 KiB. Those for
+# A3 are in HIXL's benchmarks.
 A2 = {"call_s": 8e-6, "link_bytes_per_s": 22e9}
 A3 = {"call_s": 5.6e-6, "link_bytes_per_s": 54e9}
 ASSUMED = {"launch_s": 20e-6, "wait_s": 10e-6, "memory_bytes_per_s": 500e9}
