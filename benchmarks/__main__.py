@@ -48,6 +48,8 @@ BY_MODULE = {
     "s3": "s3",
     "s3_requests": "s3_requests",
     "trace_replay": "trace_replay",
+    "copying": "copying",
+    "shares": "shares",
 }
 SECTIONS = (
     *ON_ENGINES,

@@ -48,7 +48,7 @@ class SaveJob(Job, frozen=True):
 
 
 class RemoveJob(Job, frozen=True):
-    """Removes the objects of these blocks from every tier. It uses no block of the KV cache."""
+    """Removes these blocks' objects from the whole store. It uses no block of the KV cache."""
 
 
 class Result(msgspec.Struct, frozen=True):

@@ -105,9 +105,8 @@ def test_an_idle_decoder_builds_nothing_and_takes_no_more_steps(world, order):
     engines = [world.start(role="kv_consumer", peer=way, tp=2) for way in ("alone", order)]
     assert (world.loop.tasks, world.sockets) == ([], {})
     replaced = replaced_methods(engines[1].scheduler) - replaced_methods(engines[0].scheduler)
-    mended = {"allocate_slots", "_mamba_block_aligned_split", "finish_requests", "schedule"}
-    if engines[1].setup.scheduler == "batch_job":
-        mended.add("update_from_output")  # its queue must forget a head that has ended
+    replaced -= {"add_request", "update_from_output", "finish_requests"}  # to answer `kvpool_op`
+    mended = {"allocate_slots", "_mamba_block_aligned_split", "schedule"}
     assert replaced <= (set() if engines[1].setup.scheduler == "default" else mended)
     assert not any(engine.busy for engine in engines)
     world.after_step = lambda: steps.update(engine for engine in engines if engine.busy)

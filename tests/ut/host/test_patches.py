@@ -46,10 +46,15 @@ def test_each_patch_in_the_table_is_one_class_with_a_method_for_each_of_its_targ
     classes = [
         node for tree in SOURCES.values() for node in tree.body if isinstance(node, ast.ClassDef)
     ]
+
+    def methods(name):
+        (patch,) = (each for each in classes if each.name == name)
+        own = {getattr(node, "name", None) for node in patch.body}
+        return own.union(*(methods(base.id) for base in patch.bases))
+
     for target in table.PATCHES:
         for name in target.order:
-            (patch,) = (each for each in classes if each.name == name)
-            assert target.method.strip("_") in {getattr(node, "name", None) for node in patch.body}
+            assert target.method.strip("_") in methods(name)
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])

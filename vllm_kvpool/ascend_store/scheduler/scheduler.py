@@ -121,7 +121,7 @@ class PoolScheduler:
 
     @property
     def _awaits_reports(self) -> bool:
-        has_open_work = any(map(len, (self._inflight, self.replies, self.operations)))
+        has_open_work = len(self._inflight) + len(self.replies) + len(self.operations) > 0
         has_unsent = self._has_unsent_metrics or self.events.has_unsent
         return has_open_work or has_unsent or self._workers.awaits_hellos
 

@@ -23,7 +23,7 @@ class AnswerOperations(HoldReplies):
         self._scheduler = scheduler
         self._operations = operations
 
-    def add_request(self, inner: Inner, request: Request) -> None:
+    def add_request(self, inner: Inner, request: Any) -> None:
         is_operation = self._operations.start(request)
         inner(request)
         if is_operation and not request.is_finished():  # as it is if the engine has a second pool
