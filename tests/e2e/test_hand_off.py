@@ -196,9 +196,8 @@ def test_what_a_speculating_decoder_saves_is_right(rig, gqa):
     assert reader.hit(question + answer.tokens) == 2 * block
 
 
-def test_the_demo_hands_a_prompt_from_prefill_to_decode(monkeypatch, capsys, request):
+def test_the_demo_hands_a_prompt_from_prefill_to_decode(monkeypatch, capsys):
     monkeypatch.setattr(demo, "SmallEngine", Engine)  # test_demo_command.py starts them cold
-    request.addfinalizer(partial(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM)))
     assert main(["demo", "--pd", "--model", str(model("gqa"))]) == 0
     output = capsys.readouterr()
     assert "Starting two engines" in output.err

@@ -12,11 +12,16 @@ from typing import TypeVar
 from vllm_kvpool import backends
 from vllm_kvpool.backends import Context, Entry, Outcome, Span, address_of
 from vllm_kvpool.backends.file import FileBackend
+from vllm_kvpool.backends.optional import DatedEntry
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.store.capabilities import Capabilities
 from vllm_kvpool.store.guarded.store import GuardedStore
+from vllm_kvpool.store.retention.erasure import LISTING_PREFIX
 
 T = TypeVar("T")
+E = TypeVar("E", Entry, DatedEntry)
+MAX_OBJECT_BYTES = 1 << 30  # a store reads only whole objects, and a damaged one has any size
+WIPE_S = 0.01  # for each removed object, whose older versions a bucket may have to look up
 _PAGE_ENTRIES = 128  # per deadline, so a large pool is only slow, and writers get their turn
 
 
@@ -102,9 +107,19 @@ class CommandStore:
 
     def pages(self, prefix: str) -> Iterator[list[Entry]]:
         """The objects whose keys start with `prefix`, a page at a time."""
-        return self.pages_of(lambda: self.backend.entries(prefix))
+        return self._pages(self.backend.entries, prefix)
 
-    def pages_of(self, listing: Callable[[], Iterable[T]]) -> Iterator[list[T]]:
+    def pages_under(
+        self, prefixes: Sequence[str], listing: Callable[[str], Iterable[E]]
+    ) -> Iterator[list[E]]:
+        """For a small part of the pool. Most stores list all of it, since each page has a deadline,
+        and to fill one from that part, they might have to walk it all. So a page may be empty."""
+        wanted = tuple(prefixes)
+        for prefix in prefixes if self.can.list_by_folder else [LISTING_PREFIX]:
+            for page in self._pages(listing, prefix):
+                yield [entry for entry in page if entry.key.startswith(wanted)]
+
+    def _pages(self, listing: Callable[[str], Iterable[T]], prefix: str) -> Iterator[list[T]]:
         root = self.backend.root if isinstance(self.backend, FileBackend) else ""
         named = self.backend.context.options.get("fs_storage_path")
         if root and named and not self.call("list", lambda: os.path.isdir(root)):
@@ -112,7 +127,7 @@ class CommandStore:
                 f"fs_storage_path is {named!r}, but there is no such folder. Check its spelling, "
                 "and that it is mounted on this host."
             )
-        entries = self.call("list", lambda: iter(listing()))
+        entries = self.call("list", lambda: iter(listing(prefix)))
         while page := self.call("list", lambda: list(islice(entries, _PAGE_ENTRIES))):
             yield page
 

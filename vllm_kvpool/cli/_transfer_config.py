@@ -29,7 +29,7 @@ def add_argument(parser: argparse._ActionsContainer) -> None:
         "--kv-transfer-config",
         metavar="JSON",
         default=_DEFAULT,
-        help="the same JSON as the engine's (default: %(default)s)",
+        help="the same JSON as the engine's; without it, the default pool",
     )
 
 

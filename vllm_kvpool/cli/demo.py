@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import json
-import signal
 import tempfile
 import time
 from contextlib import ExitStack
@@ -11,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kvpool.cli._output import table
+from vllm_kvpool.cli._progress import progress
+from vllm_kvpool.cli._signals import interruptible
 from vllm_kvpool.cli.engines.client import Client, Completion, EngineError
-from vllm_kvpool.cli.engines.progress import progress
 from vllm_kvpool.cli.engines.servers import Engine, Router, SmallEngine, connector
 from vllm_kvpool.errors import ConfigError
 
@@ -37,8 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.pd and importlib.util.find_spec("vllm_router") is None:
         raise ConfigError("--pd needs the router. Run `pip install vllm-router`.")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engines are stopped
-    with ExitStack() as stack:
+    with interruptible(), ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvpool-demo-")))
         roles = ("kv_producer", "kv_consumer") if args.pd else ("kv_both", "kv_both")
         first, second = (

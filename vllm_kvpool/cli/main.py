@@ -26,14 +26,14 @@ COMMANDS = {
     "demo": "watch a second engine answer from the pool",
     "qualify": "find out whether the pool is right and fast with your engine, on this machine",
 }
-_CONFIG_HELP = "the YAML file of `vllm serve --config`, whose kv-transfer-config names the pool"
+_CONFIG_HELP = "the YAML file of `vllm serve --config`, for the pool's settings"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """0: done. 1: the pool or a check failed. 2: the command line or a setting is wrong."""
     argv = sys.argv[1:] if argv is None else argv
     try:
-        parser, command = _parsers(argv)
+        parser, command = parsers(argv)
         args = parser.parse_args(argv)
     except ImportError as error:  # above all, an extension built for another Python or host
         print(f"kvpool: {error}. Reinstall vllm-kvpool on this host with pip.", file=sys.stderr)
@@ -91,7 +91,7 @@ def _read_config(args: argparse.Namespace, command: argparse.ArgumentParser) -> 
     return _config_file.read(args.config, "--config", needs_pool=args.kv_transfer_config is default)
 
 
-def _parsers(argv: Sequence[str]) -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
+def parsers(argv: Sequence[str]) -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     """That of the whole command line, and that of the command which it names."""
     parser = _Parser(prog="kvpool", description="Look after a vLLM KV cache pool.")
     version = importlib.metadata.version("vllm-kvpool")

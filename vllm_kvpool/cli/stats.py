@@ -6,42 +6,24 @@ import json
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_kvpool.backends import Context, Entry, Outcome
+from vllm_kvpool.backends import Context
 from vllm_kvpool.backends.expiry import split_expiry
 from vllm_kvpool.cli import _transfer_config
+from vllm_kvpool.cli._contents import OLDER_ADVICE, contents_table, list_contents
 from vllm_kvpool.cli._output import printable, table
 from vllm_kvpool.cli._salt import read_salt
 from vllm_kvpool.cli._store import CommandStore
-from vllm_kvpool.format import header, keys
+from vllm_kvpool.format import keys
 from vllm_kvpool.sizes import format_size
 from vllm_kvpool.store.retention.erasure import salt_tag_of
-
-OLDER_ADVICE = (
-    'To keep their hits, give engines the option "migrate_from": "0.1.0", which vouches that the '
-    "objects came from their checkpoint. `kvpool clear --older` removes them; else they age out."
-)
-_SAMPLES = 4  # objects tried for a group's labels, since one may be evicted or damaged
-_MAX_SAMPLE_BYTES = 1 << 30  # a store reads only whole objects, and a damaged one has any size
-
-
-@dataclass
-class _Group:
-    """The objects of one namespace and fingerprint."""
-
-    num_objects: int = 0
-    num_bytes: int = 0
-    num_expiring_bytes: int = 0
-    num_salted_bytes: int = 0
-    samples: list[Entry] = field(default_factory=list)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _transfer_config.add_argument(parser)
     parser.add_argument("--by", choices=["salt"], help="a row for each cache_salt, by its tag")
-    parser.add_argument("--salt", metavar="TEXT", help="only its row; - reads it from the input")
+    parser.add_argument("--salt", metavar="TEXT", help="one cache_salt; - reads it from the input")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -108,61 +90,6 @@ def _list_salts(store: CommandStore) -> list[dict[str, Any]]:
 def _salt_row(tag: str, sums: Counter[str]) -> dict[str, Any]:
     names = "objects", "bytes", "expiring_bytes", "older_bytes"
     return {"tag": tag or None, **{name: sums[name] for name in names}}
-
-
-def list_contents(store: CommandStore) -> list[dict[str, Any]]:
-    """One row for each namespace and fingerprint, whatever the salt."""
-    groups: dict[str, _Group] = defaultdict(_Group)
-    for page in itertools.chain(*map(store.pages, keys.PREFIXES)):
-        for entry in page:
-            prefix, salt_tag = keys.split_key(entry.key)
-            group = groups[prefix]
-            group.num_objects += 1
-            group.num_bytes += entry.size
-            group.num_expiring_bytes += entry.size if split_expiry(entry.key) else 0
-            group.num_salted_bytes += entry.size if salt_tag else 0
-            if header.HEADER_BYTES < entry.size <= _MAX_SAMPLE_BYTES:
-                group.samples.append(entry)
-                if len(group.samples) > _SAMPLES:
-                    group.samples.remove(max(group.samples, key=lambda sample: sample.size))
-    sizes = [entry.size for group in groups.values() for entry in group.samples]
-    buffer = store.buffer(max(sizes, default=1))
-    rows = []
-    for prefix, group in sorted(groups.items(), key=lambda item: (-item[1].num_bytes, item[0])):
-        labels = _labels(store, group.samples, buffer)
-        rows.append(
-            {
-                "model": labels and labels.model,
-                "namespace": labels and labels.namespace,
-                "fingerprint": prefix.split(":")[-2],
-                "objects": group.num_objects,
-                "bytes": group.num_bytes,
-                "expiring_bytes": group.num_expiring_bytes,
-                "salted_bytes": group.num_salted_bytes,
-                "older": keys.is_older(prefix),
-            }
-        )
-    return rows
-
-
-def _labels(store: CommandStore, samples: list[Entry], buffer: memoryview) -> header.Labels | None:
-    """None also for `zero_copy` objects, which have no header."""
-    with suppress(NotImplementedError):  # from a store that moves bytes only in an engine
-        for key, size in samples:
-            found = store.get([key], [buffer[:size]]) == [Outcome.OK]
-            if found and (labels := header.read_labels(buffer)):
-                return labels
-    return None
-
-
-def contents_table(contents: list[dict[str, Any]]) -> list[str]:
-    rows = [("MODEL", "NAMESPACE", "FINGERPRINT", "OBJECTS", "SIZE")]
-    for row in contents:
-        namespace = "?" if row["namespace"] is None else row["namespace"] or "(default)"
-        fingerprint = row["fingerprint"] + (" (0.1.0)" if row["older"] else "")
-        cells = fingerprint, f"{row['objects']:,}", format_size(row["bytes"])
-        rows.append((printable(row["model"] or "?"), printable(namespace), *cells))
-    return list(map(printable, table(rows, gap="  ")))
 
 
 def _salts_table(salts: list[dict[str, Any]], capacity_bytes: int | None) -> list[str]:

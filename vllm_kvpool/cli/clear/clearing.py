@@ -5,19 +5,15 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from itertools import chain
 from typing import Any, TypeVar
 
 from vllm_kvpool.backends.mooncake import MooncakeBackend
-from vllm_kvpool.cli import stats
+from vllm_kvpool.cli._contents import list_contents
 from vllm_kvpool.cli._output import printable
-from vllm_kvpool.cli._store import CommandStore
-from vllm_kvpool.format import keys
+from vllm_kvpool.cli._store import WIPE_S, CommandStore
 from vllm_kvpool.logs import without_salt_tags
-from vllm_kvpool.store.retention.erasure import LISTING_PREFIX
 
 T = TypeVar("T")
-_WIPE_S = 0.01  # for each removed object, whose older versions a bucket may have to look up
 
 
 def warn(message: str) -> None:
@@ -76,12 +72,10 @@ class Clearing:
         return self.store.call("clear", function, extra_s)
 
     def pages(self, within: Sequence[str]) -> Iterator[list[str]]:
-        """The keys under these prefixes, and on most stores all others: each page has a deadline,
-        and to fill one from a small part of the pool, they might have to walk all of it."""
+        """The keys under these prefixes."""
         started = time.monotonic()
-        prefixes = within if self.store.can.list_by_folder else [LISTING_PREFIX]
-        for page in chain.from_iterable(map(self.store.pages, prefixes)):
-            yield [entry.key for entry in page if entry.key.startswith(keys.PREFIXES)]
+        for page in self.store.pages_under(within, self.store.backend.entries):
+            yield [entry.key for entry in page]
         self._listing_s = max(self._listing_s, time.monotonic() - started)
 
     def remove_listed(self, matches: Callable[[str], bool], within: Sequence[str]) -> bool:
@@ -119,7 +113,7 @@ class Clearing:
             self.remove_prefix(prefix, was_listed)
 
     def wipe_leftovers(self) -> None:
-        self.call_in_bulk(self.store.backend.wipe_leftovers, _WIPE_S * self.num_removed)
+        self.call_in_bulk(self.store.backend.wipe_leftovers, WIPE_S * self.num_removed)
 
     def what_stays(self) -> str:
         return self.store.backend.what_stays() if self.is_connected else ""
@@ -138,4 +132,4 @@ class Clearing:
     def list_contents(self) -> None:
         if not self._has_failed:
             with suppress(NotImplementedError, OSError):
-                self.contents = stats.list_contents(self.store)
+                self.contents = list_contents(self.store)

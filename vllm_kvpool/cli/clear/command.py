@@ -8,13 +8,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from vllm_kvpool.cli import _transfer_config
+from vllm_kvpool.cli._contents import contents_table
 from vllm_kvpool.cli._output import printable
 from vllm_kvpool.cli._salt import read_salt
 from vllm_kvpool.cli._store import CommandStore
 from vllm_kvpool.cli.clear import scopes
 from vllm_kvpool.cli.clear.clearing import Clearing, warn
 from vllm_kvpool.cli.clear.salt import Salt
-from vllm_kvpool.cli.stats import contents_table
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.format import keys
 from vllm_kvpool.settings import Settings
@@ -27,11 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     scope.add_argument("--all", action="store_true", help="every namespace")
     scope.add_argument("--salt", metavar="TEXT", help="one cache_salt; - reads it from the input")
     scope.add_argument("--expired", action="store_true", help="what is past its time to live")
-    scope.add_argument("--older", action="store_true", help="what release 0.1.0 stored")
+    scope.add_argument(
+        "--older", action="store_true", help="the older formats that migrate_from reads"
+    )
     parser.add_argument(
         "--fingerprint", metavar="HEX", help="one row of `kvpool stats`; --namespace narrows it"
     )
-    parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
+    parser.add_argument("-y", "--yes", action="store_true", help="do not ask first")
 
 
 def run(args: argparse.Namespace) -> int:

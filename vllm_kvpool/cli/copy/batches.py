@@ -10,7 +10,7 @@ from typing import NamedTuple
 from vllm_kvpool.backends import Outcome
 from vllm_kvpool.backends.expiry import split_expiry
 from vllm_kvpool.backends.optional import DatedEntry
-from vllm_kvpool.cli._store import CommandStore
+from vllm_kvpool.cli._store import MAX_OBJECT_BYTES, CommandStore
 from vllm_kvpool.cli.copy.destination import keeps_pins
 from vllm_kvpool.cli.copy.erasures import Erasures
 from vllm_kvpool.cli.copy.listing import Page, keys_of, lacking
@@ -19,7 +19,6 @@ from vllm_kvpool.runtime import wall_ms, wall_ns
 from vllm_kvpool.settings.options import Options
 from vllm_kvpool.store.view import ANSWERS
 
-MAX_OBJECT_BYTES = 1 << 30  # a store reads only whole objects, and a damaged one has any size
 BATCH_BYTES = 8 << 20  # or one object. Each call must end within the transfer timeout
 
 

@@ -6,19 +6,18 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from operator import attrgetter
 
-from vllm_kvpool.cli._store import CommandStore
+from vllm_kvpool.cli._progress import progress
+from vllm_kvpool.cli._store import WIPE_S, CommandStore
 from vllm_kvpool.cli.copy import destination
 from vllm_kvpool.cli.copy.batches import Moved, Mover, cut
 from vllm_kvpool.cli.copy.erasures import Erasures, carry_marks, remove_erased
 from vllm_kvpool.cli.copy.listing import Page, Selection, keys_of, lacking
 from vllm_kvpool.cli.copy.report import Report
-from vllm_kvpool.cli.engines.progress import progress
 from vllm_kvpool.format import keys
 from vllm_kvpool.sizes import format_size
 
 NUM_THREADS = 4  # so that one batch is read or checked while others are written
 _NUM_WITNESSES = 128
-_WIPE_S = 0.01  # for each removed object, whose older versions a bucket may have to look up
 _MAKE_ROOM = (
     "Give it more room, or copy less with --namespace or --salt. With --allow-eviction, it keeps "
     "what was used last."
@@ -140,7 +139,7 @@ class Copying:
     def _wipe(self) -> None:
         if num_removed := self.report.counts["removed"]:
             backend = self._store.backend
-            extra_s = backend.context.connect_timeout_s + _WIPE_S * num_removed
+            extra_s = backend.context.connect_timeout_s + WIPE_S * num_removed
             self._store.call("clear", backend.wipe_leftovers, extra_s)
             if what_stays := backend.what_stays():
                 self.report.warn(what_stays)

@@ -2,6 +2,7 @@
 
 That command marks the salt, then marks `ANY_SALT`, and then removes. A copy writes a batch and
 then looks at the marks, as an engine does, so one of the two sees what the other did.
+Other removals leave no mark, so a copy undoes them.
 """
 
 import threading

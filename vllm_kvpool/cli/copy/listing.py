@@ -8,7 +8,7 @@ from vllm_kvpool.backends import Backend, Outcome
 from vllm_kvpool.backends.optional import DatedEntry
 from vllm_kvpool.cli._store import CommandStore
 from vllm_kvpool.format import keys
-from vllm_kvpool.store.retention.erasure import LISTING_PREFIX, salt_prefixes, salt_tag_of
+from vllm_kvpool.store.retention.erasure import salt_prefixes, salt_tag_of
 from vllm_kvpool.store.view import ANSWERS
 
 Page = list[DatedEntry]
@@ -32,12 +32,7 @@ class Selection(NamedTuple):
 
 
 def pages_under(store: CommandStore, prefixes: Sequence[str]) -> Iterator[Page]:
-    """Most stores list all of the pool, since each page has a deadline, and to fill one from a
-    small part, they might have to walk all of it. So a page may be empty."""
-    wanted = tuple(prefixes)
-    for prefix in prefixes if store.can.list_by_folder else [LISTING_PREFIX]:
-        for page in store.pages_of(partial(_entries, store.backend, prefix)):
-            yield [entry for entry in page if entry.key.startswith(wanted)]
+    return store.pages_under(prefixes, partial(_entries, store.backend))
 
 
 def _entries(backend: Backend, prefix: str) -> Iterator[DatedEntry]:

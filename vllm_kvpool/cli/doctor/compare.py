@@ -12,7 +12,7 @@ from vllm_kvpool.cli.doctor.findings import Finding, Findings
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.text import open_text
 
-# These match what the connector logs.
+# These match what the connector logs. docs/api.md promises that their starts stay the same.
 _PARTS = re.compile(r"kvpool fingerprint [0-9a-f]+: (\{.*)")
 _STORE = re.compile(r"kvpool backend: (.*); (?:staged|borrowed|sealed|zero-copy)")
 _WEIGHT_VERSION = re.compile(r"kvpool weight version is (unknown)?")

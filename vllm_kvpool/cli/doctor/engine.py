@@ -17,7 +17,8 @@ from vllm_kvpool.store.open import open_backend
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the engine's flags that can make it refuse the pool")
     for flag in ("--additional-config", "--attention-config"):
-        group.add_argument(flag, metavar="JSON", default="{}", help="the same JSON as the engine's")
+        meaning = "the engine's, to find refused features"
+        group.add_argument(flag, metavar="JSON", default="{}", help=meaning)
     group.add_argument("--enable-fault-tolerance", action="store_true", help="if the engine has it")
 
 

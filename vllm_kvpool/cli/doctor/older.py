@@ -1,8 +1,8 @@
 """`kvpool doctor` on the objects of release 0.1.0 that a store may have."""
 
+from vllm_kvpool.cli._contents import OLDER_ADVICE
 from vllm_kvpool.cli._store import CommandStore
 from vllm_kvpool.cli.doctor.findings import Finding, Findings
-from vllm_kvpool.cli.stats import OLDER_ADVICE
 from vllm_kvpool.format import keys
 from vllm_kvpool.settings import Settings
 

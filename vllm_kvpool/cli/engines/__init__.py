@@ -1,6 +1,5 @@
 """Real engines, for `kvpool demo`, `kvpool qualify`, the tests and the benchmarks.
 
-servers.py   starts and stops them
-client.py    talks to them
-progress.py  shows a long step on the terminal
+servers.py  starts and stops them
+client.py   talks to them
 """

@@ -4,18 +4,17 @@ import argparse
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from vllm_kvpool.cli import _transfer_config
+from vllm_kvpool.cli._progress import progress
+from vllm_kvpool.cli._signals import interruptible, uninterruptible
 from vllm_kvpool.cli.engines import servers
-from vllm_kvpool.cli.engines.progress import progress
 from vllm_kvpool.cli.qualify import report
 from vllm_kvpool.cli.qualify.cleanup import Cleanup
 from vllm_kvpool.cli.qualify.flags import VISIBLE_DEVICES, Flags
@@ -24,13 +23,16 @@ from vllm_kvpool.cli.qualify.report import Row
 from vllm_kvpool.cli.qualify.trial import FIRST, SECOND, StepError, Trial
 from vllm_kvpool.errors import ConfigError
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "%(prog)s MODEL [--kv-transfer-config JSON] [--config FILE] [--devices N,...] [--json] "
         "[-- FLAG...]"
+    )
+    parser.epilog = (
+        "The engines answer on loopback, so flags for addresses, keys and KV events are left out. "
+        "After SIGKILL, stop the engines yourself, and run `kvpool clear --namespace` with the "
+        "namespace that the command printed."
     )
     parser.add_argument("model", metavar="MODEL", help="a name or a folder")
     _transfer_config.add_argument(parser)
@@ -42,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     # With "*", argparse would take no flags at once, and then refuse those after an option.
     flags = parser.add_argument(
-        "flags", metavar="FLAG", nargs="+", default=[], help="the engine's other flags"
+        "flags", metavar="FLAG", nargs="+", default=[], help="the engine's other flags, after --"
     )
     flags.required = False
 
@@ -106,13 +108,13 @@ def _try_engines(model: str, flags: Flags, pool: Pool, shares: Sequence[str]) ->
     folder = Path(tempfile.mkdtemp(prefix=f"{pool.namespace}-"))
     print(f"The namespace is {pool.namespace}, and the logs are in {folder}", file=sys.stderr)
     trial, cleanup = Trial(model, flags, pool, shares, folder), Cleanup(pool)
-    with _on_signals(_interrupt_once):
+    with interruptible():
         try:
             trial.run()
         except StepError as error:
             trial.rows.append(error.row("engines"))
         finally:
-            with _on_signals(signal.SIG_IGN):
+            with uninterruptible():
                 _say("Stopping the engines, and removing the run's objects")
                 trial.stop()
                 cleaned = list(cleanup.run())
@@ -131,23 +133,3 @@ def _try_engines(model: str, flags: Flags, pool: Pool, shares: Sequence[str]) ->
 def _say(line: str) -> None:
     with suppress(OSError):  # Ctrl-C also ends a `tee`, and a hang-up the terminal
         print(line, file=sys.stderr)
-
-
-def _interrupt_once(*_: object) -> None:
-    """A second Ctrl-C must not cut the clean-up short."""
-    for number in _STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    raise KeyboardInterrupt
-
-
-@contextmanager
-def _on_signals(handler: Callable[..., Any] | signal.Handlers) -> Iterator[None]:
-    """A signal that is ignored, as under nohup, stays so."""
-    before = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
-    for number, old in before.items():
-        signal.signal(number, old if old is signal.SIG_IGN else handler)
-    try:
-        yield
-    finally:
-        for number, old in before.items():
-            signal.signal(number, old)

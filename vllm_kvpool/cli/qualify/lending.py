@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kvpool.backends.mooncake.config import read_config
-from vllm_kvpool.text import open_text
+from vllm_kvpool.text import read_settings
 
 _MEMCACHE_SETTING = r"^[ \t]*ock\.mmc\.local_service\.{}[ \t]*=[ \t]*(.*)$"
 _DRAM, _HBM, _SSD = "dram.size", "hbm.size", "storage.enabled"
@@ -60,8 +60,7 @@ class Lending:
 
 
 def _read(variable: str) -> str:
-    with open(os.path.expanduser(os.environ[variable]), "rb") as file, open_text(file) as text:
-        return text.read()
+    return read_settings(os.environ[variable])
 
 
 def _get(text: str, key: str, default: str) -> str:

@@ -16,9 +16,9 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
+from vllm_kvpool.cli._progress import progress
 from vllm_kvpool.cli.engines import servers
 from vllm_kvpool.cli.engines.client import EngineError
-from vllm_kvpool.cli.engines.progress import progress
 from vllm_kvpool.cli.qualify import timing, verdict
 from vllm_kvpool.cli.qualify.cases import WORDS, Cases, Prompt
 from vllm_kvpool.cli.qualify.engine import FOR_PREFILL, Answer, Engine, wait_until
