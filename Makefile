@@ -18,13 +18,13 @@ export PYTHON TRACE VLLM_WHEEL
 # The set-up compiles no bytecode, so each module's first import must keep it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick e2e sim test bench soak check lint
+.PHONY: demo quick e2e sim test bench soak check lint reference
 
 demo:
 	scripts/setup.sh demo
 	$(IN_VENV) kvpool demo $(ARGS)
 
-# Needs an earlier `make test`, as do sim, check and lint.
+# Needs an earlier `make test`, as do sim, check, lint and reference.
 quick: lint
 	$(IN_VENV) pytest -q tests/ut $(ARGS)
 
@@ -53,6 +53,10 @@ lint:
 	$(IN_VENV) ruff format --check
 	$(IN_VENV) mypy
 	$(IN_VENV) lint-imports
+
+# The tables of docs/options.md, docs/cli.md and docs/metrics.md, from the code.
+reference:
+	$(IN_VENV) python -m scripts.reference
 
 # The pieces of `make test`, longest first, three at a time. The engines take longest and the
 # stores' tests have deadlines, so the pieces that only compute give way to those two.

@@ -72,3 +72,4 @@ class LinkOptions(Schema):
     """Of the stores that use an NPU's links."""
 
     qos_priority: Annotated[int | None, checked_by(checked_qos)] = None
+    """The transport priority, 0 to 7, for `mooncake` and `memcache`."""

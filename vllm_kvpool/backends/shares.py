@@ -26,6 +26,8 @@ class ShareOptions(Schema):
     salt_share: Annotated[
         float | None, kind("a number from 0 to 1, such as 0.25", ge=0, le=1), NUMBER
     ] = None
+    """The fraction of a full `file` or `memory` store that [one tenant](tutorials/tenants.md) may
+    hold."""
 
 
 def tenant_of(key: str) -> str | None:

@@ -81,59 +81,108 @@ _Version = Annotated[str, Field(pattern=r"^\d+\.\d[\w.+-]*$")]
 
 
 class Options(Schema):
-    """The pool's own options, as the user gave them. docs/options.md describes each."""
+    """The pool's own options, as the user gave them.
+
+    Each docstring is a row of docs/options.md, for the fields above it. Run `make reference`.
+    """
 
     backend: Annotated[
         str | Annotated[list[str], Field(min_length=1)] | None,
         kind('a name, or tiers such as ["mooncake", "file"]'),
     ] = None
-    prefill: Annotated[ParallelSizes, checked_by(_parallel_sizes)] = ParallelSizes()
-    decode: Annotated[ParallelSizes, checked_by(_parallel_sizes)] = ParallelSizes()
-    consumer_is_to_put: Switch = False
-    save_decode_cache: Switch = False
-    discard_partial_chunks: SwitchOrUnset = None
-    prefill_pp_size: _Count = None
-    prefill_pp_layer_partition: Annotated[tuple[int, ...] | None, checked_by(_layers_per_stage)] = (
-        None
-    )
+    """`file`, `memory`, `mooncake`, `yuanrong`, `memcache`, `s3` or an installed backend. A list
+    makes tiers, fastest first. Default: `mooncake` if `MOONCAKE_CONFIG_PATH` is set, else `file`.
+    """
+
     namespace: _Namespace = None
-    cache_prefix: _Namespace = None  # vllm-ascend's name for `namespace`
+    cache_prefix: _Namespace = None  # vllm-ascend's name for it
+    """Up to 64 characters. Engines share only within one namespace."""
+
     enable_lookup: SwitchOrUnset = None
     consumer_is_to_load: SwitchOrUnset = None
-    zero_copy: SwitchOrUnset = None
-    staging_size: Annotated[int | None, checked_by(_staging_bytes)] = None
-    same_kv_as: Annotated[
-        dict[Literal["vllm", "vllm_ascend"], _Version],
-        kind('versions, such as {"vllm": "0.23.0", "vllm_ascend": "0.23.0"}'),
-    ] = Field(default_factory=dict)
-    migrate_from: Annotated[
-        Literal["0.1.0"] | None, kind('"0.1.0", the release that filled the pool')
-    ] = None
-    trace_path: Annotated[str | None, checked_by(_folder)] = None
-    on_reset: Annotated[OnReset, kind('"isolate" (the default), "keep" or "weight_version"')] = (
-        "isolate"
-    )
-    on_load_failure: Annotated[OnLoadFailure, kind('"recompute" (the default) or "fail"')] = (
-        "recompute"
-    )
+    """Whether the engine loads. The second applies only to a `kv_consumer`. A decoder that cannot
+    recompute loads only with `"enable_lookup": true`, and then a failed load fails its request."""
+
+    save_decode_cache: Switch = False
+    consumer_is_to_put: Switch = False
+    """`true` [saves generated blocks too](tutorials/agents.md), and lets a `kv_consumer` save. The
+    second applies only to that role."""
+
+    discard_partial_chunks: SwitchOrUnset = None
+    """`false` saves and loads tails, and `true` does not. Default: by role."""
+
     ttl_s: Annotated[
         float | None,
         kind("seconds, from 0.001 to 300000000, such as 3600", ge=0.001, le=3e8),
         NUMBER,
     ] = None
+    """The default and the limit of each request's [time to live](retention.md#expiry)."""
+
+    on_load_failure: Annotated[OnLoadFailure, kind('"recompute" (the default) or "fail"')] = (
+        "recompute"
+    )
+    """`fail` ends a request whose load fails. It covers only the pool's own loads."""
+
+    on_reset: Annotated[OnReset, kind('"isolate" (the default), "keep" or "weight_version"')] = (
+        "isolate"
+    )
+    """`keep` and `weight_version` skip the [check of the
+    weights](tutorials/reinforcement-learning.md) after a reset or update, and take your word."""
+
+    same_kv_as: Annotated[
+        dict[Literal["vllm", "vllm_ascend"], _Version],
+        kind('versions, such as {"vllm": "0.23.0", "vllm_ascend": "0.23.0"}'),
+    ] = Field(default_factory=dict)
+    """Other versions that [compute the same KV](operations.md#upgrading-vllm), such as
+    `{"vllm": "0.23.0", "vllm_ascend": "0.23.0"}`."""
+
+    migrate_from: Annotated[
+        Literal["0.1.0"] | None, kind('"0.1.0", the release that filled the pool')
+    ] = None
+    """`"0.1.0"` also reads [older formats](format.md), which you vouch for."""
+
+    staging_size: Annotated[int | None, checked_by(_staging_bytes)] = None
+    """Each rank's transfer buffer. Default: 256 MiB, or four blocks if larger."""
+
+    zero_copy: SwitchOrUnset = None
+    """On Mooncake's `ascend` protocol and MemCache, `true` lets the store use KV memory
+    [unchecked](guarantees.md#known-ways-to-get-wrong-kv). `false` goes through host memory, so
+    different TP sizes share."""
+
+    prefill_pp_size: _Count = None
+    prefill_pp_layer_partition: Annotated[tuple[int, ...] | None, checked_by(_layers_per_stage)] = (
+        None
+    )
+    """The prefiller's pipeline stages, and their layers as in `"30,31"`, if this engine's differ.
+    """
+
+    prefill: Annotated[ParallelSizes, checked_by(_parallel_sizes)] = ParallelSizes()
+    decode: Annotated[ParallelSizes, checked_by(_parallel_sizes)] = ParallelSizes()
+    """If given, their `tp_size` and `dp_size` must match the engine's."""
+
+    trace_path: Annotated[str | None, checked_by(_folder)] = None
+    """A folder in which to [record a trace](cli.md#bench)."""
+
     sparse_decode: Annotated[sparse.SparseDecode | None, checked_by(sparse.read)] = None
+    """`true` or an object turns on [approximate decoding](tutorials/sparse-decoding.md)."""
 
 
 class Timeouts(Schema):
     """The environment's, in milliseconds."""
 
-    ASCEND_TRANSFER_TIMEOUT: Annotated[int, checked_by(_milliseconds)] = 10_000
     ASCEND_CONNECT_TIMEOUT: Annotated[int, checked_by(_milliseconds)] = 10_000
+    """Limits connecting, and each lookup. What is not found in time is computed."""
+
+    ASCEND_TRANSFER_TIMEOUT: Annotated[int, checked_by(_milliseconds)] = 10_000
+    """Limits a request's load, each write, and a prefiller's wait for its saves."""
 
 
 HONOURED = ucm.HONOURED.union(Options.model_fields)
 
 # These tune parts of vllm-ascend that have no counterpart here, or that read them by themselves.
+# Here loads are always asynchronous and move whole blocks, lookup sockets have random names, and an
+# engine needs no size of its peer's. vllm-ascend's tutorials pass `register_buffer` and
+# `tiered_pooling_mode`, which its code does not read either.
 NO_EFFECT = ucm.NO_EFFECT.union(
     """load_async lookup_rpc_port mooncake_rpc_port use_scheduler_lookup
     prefill_tp_size decode_tp_size prefill_dcp_size decode_dcp_size prefill_pcp_size decode_pcp_size

@@ -92,7 +92,7 @@ def parse(
         absent_arena=translation.absent_arena,
         has_store=translation.has_store,
         warnings=tuple(translation.warnings),
-        ucm_settings=translation.store_settings,
+        ucm_settings=translation.ucm_settings,
     )
 
 

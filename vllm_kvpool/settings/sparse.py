@@ -4,12 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
 from vllm_kvpool.errors import Mistakes
-from vllm_kvpool.schema import (
-    NUMBER,
-    Schema,
-    kind,
-    suggestion,
-)
+from vllm_kvpool.schema import NUMBER, Schema, kind, suggestion
 from vllm_kvpool.sizes import cdiv
 
 _NumBlocks = Annotated[int, kind("a whole number of blocks, from 0", ge=0), NUMBER]
@@ -28,13 +23,18 @@ class Middle(NamedTuple):
 
 
 class SparseDecode(Schema):
-    """docs/sparse.md describes each field."""
+    """The fields' docstrings are the rows of docs/options.md."""
 
     first_blocks: _NumBlocks = 1
+    """The prompt's first blocks, which are always attended."""
     last_blocks: _NumBlocks = 2
+    """Its last blocks, which are always attended."""
     min_blocks: _NumBlocks = 4
+    """A prompt with fewer blocks stays dense."""
     keep_ratio: Annotated[float, kind("the share to keep, from 0 to 1", ge=0, le=1), NUMBER] = 0.3
+    """The share of other blocks that is kept."""
     stride: Annotated[int, kind("a whole number of steps, from 1", ge=1), NUMBER] = 5
+    """Decode steps between choices of blocks."""
 
     def middle(self, num_prompt_tokens: int, block_size: int) -> Middle | None:
         """None if such a prompt loses no block, and so decodes with dense attention."""

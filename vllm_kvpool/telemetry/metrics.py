@@ -9,13 +9,46 @@ from vllm_kvpool import runtime
 
 # The values that labels take.
 Operation = Literal["exists", "get", "put", "remove", "touch"]
-CallFailure = Literal["absent", "damaged", "full", "failed", "abandoned", "timeout"]
+CallFailure = Literal[
+    "absent",  # evicted or cleared between lookup and load, or not there after its put
+    "damaged",  # the object's size is not the one expected
+    "full",  # no room, or a read-only folder
+    "failed",  # the store gave an error
+    "abandoned",  # it gave an error, and may still touch the buffer
+    "timeout",
+]
 JobFailure = Literal[
-    "held_cap", "breaker", "timeout", "full", "store", "device", "adapter",
-    "expired", "no_expiry", "erased", "unchecked", "weights",
-]  # fmt: skip
-LookupFailure = Literal["breaker", "timeout", "store", "unreadable", "adapter", "worker", "weights"]
-HandoffResult = Literal["complete", "timeout", "dropped", "fingerprint", "prompt", "store", "pool"]
+    "held_cap",  # saves already hold their share of the KV cache
+    "breaker",  # the store is known to be down, or to refuse saves
+    "timeout",
+    "full",
+    "store",  # any other error of the store's
+    "device",  # a copy from the device failed
+    "adapter",  # the LoRA adapter could not be identified, or the ranks have different copies
+    "expired",  # the request has outlasted its time to live
+    "no_expiry",  # the store cannot keep a time to live
+    "erased",  # the request's salt was cleared after it arrived
+    "unchecked",  # it may have lost a privacy field, or pools with no salt and no namespace
+    "weights",  # the ranks were checking their weights until it ended
+]
+LookupFailure = Literal[
+    "breaker",  # the store is known to be down, for at least one rank
+    "timeout",
+    "store",
+    "unreadable",  # the hit ends before an object that the store has and could not deliver
+    "adapter",  # the LoRA adapter is not loaded yet, or could not be identified
+    "worker",  # a worker has not reported its KV cache, or the first does not answer
+    "weights",  # the ranks are hashing or checking the weights, or those have no version
+]
+HandoffResult = Literal[
+    "complete",  # the decoder found all that the prefiller stored
+    "timeout",  # the prefiller's saves outlasted its transfer timeout
+    "dropped",  # the prefiller dropped a save, or its store refuses saves
+    "fingerprint",  # the two engines cannot share
+    "prompt",  # the prefiller had other tokens, or another salt, adapter or image
+    "store",  # the decoder's lookup was given up, or one of its tiers is down
+    "pool",  # the prefiller stored KV that the decoder does not find
+]
 # Why a request's hit ended where it did.
 Reason = Literal[
     "complete", "not_stored", "expired", "store_down", "lookup_timeout", "load_failed", "bypassed",
@@ -40,40 +73,40 @@ class Definition(NamedTuple):
 
 
 class Metric(Enum):
-    """Each is served as `vllm:kvpool_` and its name in lower case."""
+    """Each is served as `vllm:kvpool_` and its name in lower case.
+
+    `make reference` writes them to docs/metrics.md.
+    """
 
     REQUESTS = Definition(
         "counter", "Requests, by why their hit ended.", {"reason": get_args(Reason)}
     )
-    LOOKUP_TOKENS = Definition("counter", "Tokens looked up in the pool.")
+    LOOKUP_TOKENS = Definition("counter", "Tokens looked up, since the engine's cache lacked them.")
     HIT_TOKENS = Definition("counter", "Tokens that the pool had.")
     LOADED_TOKENS = Definition("counter", "Tokens of loads that succeeded on every rank.")
     SAVED_TOKENS = Definition("counter", "Tokens newly written to the pool.")
     SAVED_SECONDS = Definition(
         "counter",
-        "Time to the first token that hits saved, as an estimate: the time that their prompts take "
-        "at the engine's measured prefill speed, less the time that they took, loads included.",
+        "Estimated time to the first token that hits saved. Failed or slow loads count against it.",
     )
     TIER_LOADED_BYTES = Definition(
         "counter", "Bytes loaded, by the tier that had them.", {"tier": TIER_NAMES}
     )
     USED_BYTES = Definition(
         "gauge",
-        "Bytes in a tier, from all of its writers, so do not add up engines that share it. NaN "
-        "while the store cannot tell.",
+        "Bytes in a tier, from all writers, so take the maximum over engines. NaN if unknown.",
         {"tier": TIER_NAMES},
         starts_at_zero=False,
     )
     CAPACITY_BYTES = Definition(
         "gauge",
-        "Bytes that a tier may hold, for all of its writers. NaN while the store cannot tell.",
+        "Bytes that a tier may hold. NaN if unknown.",
         {"tier": TIER_NAMES},
         starts_at_zero=False,
     )
     EVICTED_BYTES = Definition(
         "counter",
-        "Bytes that this engine evicted from a tier for lack of room, so engines add up. Absent "
-        "for a store that evicts by itself.",
+        "Bytes that this engine evicted. Absent for a store that evicts by itself.",
         {"tier": TIER_NAMES},
         starts_at_zero=False,
     )
@@ -85,7 +118,7 @@ class Metric(Enum):
     )
     FAILURES = Definition(
         "counter",
-        "Store calls that failed.",
+        "Store calls that failed, and that no other tier made good.",
         {"operation": get_args(Operation), "cause": get_args(CallFailure)},
     )
     TIER_FAILURES = Definition(
@@ -115,8 +148,7 @@ class Metric(Enum):
     BREAKER_STATE = Definition("gauge", "Worst rank: 0 up, 1 a tier is sick, 2 saves fail, 3 down.")
     IS_SHARING = Definition(
         "gauge",
-        "1 while other engines can use the KV that this one saves. 0 while the pool is off or down "
-        "for it, or its keys are private. Absent if the connector neither loads nor saves.",
+        "1 while other engines can use what this one saves. Absent if it neither loads nor saves.",
         starts_at_zero=False,
     )
 

@@ -1,7 +1,8 @@
 """Records which blocks an engine's prompts share, for `kvpool bench --trace`.
 
 A block's id is a keyed hash, and the key is written nowhere. So a trace cannot be used to test a
-guess at a prompt or a salt, as the pool's own hashes could.
+guess at a prompt or a salt, as the pool's own hashes could. But a reader who also sends prompts to
+the engine can see that they match another client's.
 """
 
 import logging

@@ -38,17 +38,18 @@ def cached_tokens(output):
     return int(re.search(r'"cached_tokens":(\d+)', output)[1])
 
 
-def test_disk_pool(rig, gqa):
-    page, host = Page("disk-pool.md"), Host(rig, gqa.model)
-    page.run(host)
-    page.run(host)
+def test_first_pool(rig, gqa):
+    page, host = Page("first-pool.md"), Host(rig, gqa.model)
+    assert "round trip of" in page.run(host)
     start = page.blocks[0][0]
     with page.serve(host, 8000):
         assert cached_tokens(page.run(host)) == 0
         wait_for_saves(host, "localhost:8000")
-    with host.serve(start, 8000):
+    with host.serve(start, 8000) as engine:
         assert cached_tokens(page.run(host)) == 896
         assert_reply_is_right(host, gqa)
+        eventually(lambda: "kvpool has served 896 tokens" in engine.output(), "the log has the hit")
+        assert metric(page.run(host), "loaded_tokens_total") == 896
         assert "SmolLM2" in page.run(host)
         page.run(host)
     assert not list(host.home.rglob("kvp*.safetensors"))

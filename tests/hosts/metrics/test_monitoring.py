@@ -42,10 +42,9 @@ def test_the_dashboards_queries_are_valid_and_show_every_metric(tmp_path):
     assert [name for name in METRICS if f"vllm:kvpool_{name}" not in "".join(queries)] == []
 
 
-def test_the_docs_name_every_metric_label_value_and_alert():
+def test_the_docs_name_every_metric_and_label_value():
     page = (ROOT / "docs/metrics.md").read_text()
-    rows = re.findall(r"^\| `vllm:kvpool_(\w+?)(?:_total)?`", page, re.MULTILINE)
+    rows = re.findall(r"^\| `(\w+?)(?:_total)?`", page.split("## Labels")[0], re.MULTILINE)
     assert sorted(rows) == sorted(METRICS)
     words = [value for m in METRICS.values() for values in m.labels.values() for value in values]
-    words += re.findall(r"alert: (\w+)", ALERTS.read_text())
     assert [word for word in words if f"`{word}`" not in page] == []

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from vllm_kvpool import backends
 from vllm_kvpool.errors import ConfigError
-from vllm_kvpool.settings import options, reading
+from vllm_kvpool.settings import options, reading, ucm
 from vllm_kvpool.sizes import format_size, parse_size
 
 ROOT = Path(__file__).parents[3]
@@ -278,15 +278,18 @@ def test_a_share_is_a_number_from_0_to_1(backend, share):
         backends.load(backend)(settings.context())
 
 
-def documented(heading):
-    """Each name in the first column of that section's table, with the second column."""
-    section = (ROOT / "docs/options.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
-    rows = [line.split("|") for line in section.splitlines() if line.startswith("| `")]
-    return {name: row[2].strip() for row in rows for name in re.findall("`(.+?)`", row[1])}
+def documented(*blocks):
+    """The names in those generated blocks of the page: of a table, only in its first column."""
+    page = (ROOT / "docs/options.md").read_text()
+    names = set()
+    for block in blocks:
+        for line in page.split(f"generated: {block} -->\n")[1].split("\n\n")[0].splitlines():
+            if not line.startswith("- In `ucm_connector_config`"):
+                names.update(re.findall("`(.+?)`", line.split(" | ")[0]))
+    return names
 
 
 def test_the_docs_give_each_option_the_status_that_the_code_does():
-    expected = dict.fromkeys(options.HONOURED | BACKEND_OPTIONS, "Honoured")
-    expected |= dict.fromkeys(options.NO_EFFECT, "No effect")
-    expected |= dict.fromkeys(options.REFUSED, "Refused")
-    assert documented("Options") == expected
+    assert documented("options", "stores") == options.HONOURED - ucm.HONOURED | BACKEND_OPTIONS
+    assert documented("no-effect") == options.NO_EFFECT
+    assert documented("refused") == set(options.REFUSED)

@@ -346,8 +346,8 @@ def test_an_installed_backend_keeps_the_names_that_it_has_taken(monkeypatch):
     assert reading.parse(extra).options == extra
 
 
-def test_the_migration_page_lists_every_setting():
-    page = (ROOT / "docs/tutorials/migration.md").read_text()
+def test_the_options_page_lists_every_setting():
+    page = (ROOT / "docs/options.md").read_text()
     modules = top_level, stores, servers, methods
     constants = (each for module in modules for each in vars(module).items())
     tables = [value for name, value in constants if re.fullmatch("_?[A-Z_]+", name)]

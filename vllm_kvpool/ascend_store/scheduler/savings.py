@@ -3,6 +3,7 @@
 A hit saves the time that its prompt takes at the measured speed of prompts of a similar length,
 less the time that it took. Both are times to the first token, so what a request pays with or
 without a hit cancels: the other requests in its steps, or the warm-up of an engine's first.
+While that first prompt is the only one timed, its warm-up makes later hits' estimate too high.
 """
 
 import logging

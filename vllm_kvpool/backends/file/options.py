@@ -39,4 +39,6 @@ def _capacity(name: str, asked: object) -> int:
 
 class FileOptions(ShareOptions):
     fs_storage_path: Annotated[InstanceOf[Root] | None, checked_by(_root)] = None
+    """The folder of `file`. Default: `~/.cache/vllm-kvpool`."""
     fs_capacity: Annotated[int, checked_by(_capacity)] = 0  # if it is unset
+    """Its size, for all writers. Default: the last one set, or up to 32 GiB."""

@@ -29,4 +29,6 @@ def _capacity(option: str, asked: object) -> int:
 
 class MemoryOptions(ShareOptions):
     memory_name: Annotated[str, checked_by(_name)] = "default"
+    """Engines with one name and user share a `memory` store."""
     memory_capacity: Annotated[int | None, checked_by(_capacity)] = None
+    """Its size, allocated at start-up. Default: its present size, or up to 4 GiB."""

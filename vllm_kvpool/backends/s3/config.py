@@ -53,6 +53,7 @@ class S3Options(Schema):
     model_config = ConfigDict(validate_default=True)
 
     s3_url: Annotated[InstanceOf[Location] | None, BeforeValidator(read_location)] = None
+    """Required for `s3`, as in `s3://bucket/prefix`."""
 
 
 def open_client(context: Context) -> tuple[Location, "S3Store"]:

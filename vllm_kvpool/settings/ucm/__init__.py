@@ -1,6 +1,6 @@
 """Translates the settings of UCM, the Unified Cache Management project, into the pool's options.
 
-docs/tutorials/migration.md lists them. The plugin claims the names of UCM's connectors.
+docs/options.md lists them. The plugin claims the names of UCM's connectors.
 
 top_level.py    `translate`, and the names at the top level
 file.py         reads UCM's YAML file

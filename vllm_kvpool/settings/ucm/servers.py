@@ -40,12 +40,14 @@ class Mooncake(Stage):
     local_buffer_size: Any = "1GB"
     global_segment_size_gb: WholeGigabytes = 0
     local_buffer_size_gb: WholeGigabytes = 0
+    """As in mooncake.json, with UCM's defaults. Each rank lends 30 GiB in a pipeline."""
     local_hostname: Text = ""
     replica_num: Annotated[int, kind("a whole number from 1", ge=1), NUMBER] = 1
     with_soft_pin: Switch = False
+    """Ignored, with a warning."""
 
     def apply(self, translation: Translation) -> None:
-        translation.store_settings = {
+        translation.ucm_settings = {
             "master_server_address": self.master_server_address,
             "master_metrics_address": self.master_metrics_address,
             "metadata_server": self.metadata_server,
@@ -83,10 +85,12 @@ class Yuanrong(Stage):
         str, kind('a host with no port, such as "10.0.0.1"', pattern=_NAME_OR_IPV6)
     ] = ""
     yuanrong_port: Annotated[int, kind("a port, such as 18483", gt=0, lt=2**16), NUMBER] = 18483
+    """The worker."""
     yuanrong_namespace: Annotated[
         str, kind("text of at most 64 characters, in quotes", max_length=64)
     ] = ""
     yuanrong_timeout_ms: Milliseconds = None
+    """`namespace`, and the transfer timeout."""
 
     def apply(self, translation: Translation) -> None:
         if not self.yuanrong_host:
@@ -95,7 +99,7 @@ class Yuanrong(Stage):
                 "ucm_connector_config."
             )
         host = f"[{self.yuanrong_host}]" if ":" in self.yuanrong_host else self.yuanrong_host
-        translation.store_settings = {"worker_addr": f"{host}:{self.yuanrong_port}"}
+        translation.ucm_settings = {"worker_addr": f"{host}:{self.yuanrong_port}"}
         if self.yuanrong_timeout_ms:
             translation.transfer_timeout_ms = self.yuanrong_timeout_ms
         if self.yuanrong_namespace:

@@ -18,14 +18,14 @@ from vllm_kvpool.settings.ucm.translation import Translation
 from vllm_kvpool.sizes import format_size
 
 _PIPELINE_STORE = "UcmPipelineStore"
-_STORES: dict[str, tuple[str, ...]] = {
+STORES: dict[str, tuple[str, ...]] = {
     "UcmNfsStore": ("file",),
     "UcmPcStore": ("file",),
     "UcmPcStoreV1": ("file",),
     "UcmDramStore": ("memory",),
     "UcmMooncakeStore": ("mooncake",),
 }
-_PIPELINES = {
+PIPELINES = {
     "Cache|Posix": ("memory", "file"),
     "Cache|Ds3fs": ("memory", "file"),
     "Cache|Compress|Posix": ("memory", "file"),
@@ -44,7 +44,7 @@ _DIFFERENCES = {
     "Empty": "it keeps nothing, so this engine has no pool",
 }
 # These tune UCM's own threads, buffers and files. So do all others that start with "posix_".
-_NO_EFFECT = servers.NO_EFFECT.union(
+NO_EFFECT = servers.NO_EFFECT.union(
     """transferStreamNumber stream_number cache_stream_number buffer_number io_direct use_direct
     transferIoDirect kv_block_size io_size shard_data_dir data_dir_shard_bytes use_scatter_gather
     use_scatter_gatter recycle_enable recycleEnable recycle_threshold_ratio recycleThresholdRatio
@@ -63,15 +63,21 @@ class _Store(Schema):
 class Config(Schema):
     """`ucm_connector_config`. A capacity of 0 is not set."""
 
-    storage_backends: Annotated[str | None, kind("a path, in quotes")] = None
     store_pipeline: Any = None
-    timeout_ms: Milliseconds = None
+    """One of the pipelines above."""
+    storage_backends: Annotated[str | None, kind("a path, in quotes")] = None
+    """`fs_storage_path`; only one folder."""
     posix_capacity_gb: Gigabytes = 0
     storage_capacity: Size = 0
     storageCapacity: Size = 0
+    """`fs_capacity`."""
     cache_buffer_capacity_gb: Gigabytes = 0
     max_cache_size: Size = 0
+    """`memory_capacity`, for the whole host."""
     cache_load_backend_only: Switch = False
+    """`true` leaves out the `memory` tier."""
+    timeout_ms: Milliseconds = None
+    """The transfer timeout."""
 
 
 def translate(given: Mapping[str, Any], translation: Translation) -> None:
@@ -85,7 +91,7 @@ def translate(given: Mapping[str, Any], translation: Translation) -> None:
         heeded += schema.model_fields
         server = schema.read(store.ucm_connector_config, mistakes=mistakes)
     for setting, value in store.ucm_connector_config.items():
-        is_known = setting in _NO_EFFECT or setting in heeded
+        is_known = setting in NO_EFFECT or setting in heeded
         if value is not None and not is_known and not str(setting).startswith("posix_"):
             mistakes.check(translation.pass_over, setting, "ucm_connector_config", heeded)
     mistakes.raise_any()
@@ -102,11 +108,11 @@ def translate(given: Mapping[str, Any], translation: Translation) -> None:
 
 def _stages(name: object, pipeline: object) -> tuple[str, ...]:
     if name == _PIPELINE_STORE:
-        setting, value, known = "store_pipeline", pipeline, _PIPELINES
-        fix = f"Use {', '.join(_PIPELINES)}. docs/stores.md lists the other stores."
+        setting, value, known = "store_pipeline", pipeline, PIPELINES
+        fix = f"Use {', '.join(PIPELINES)}. docs/stores.md lists the other stores."
     else:
-        setting, value, known = "ucm_connector_name", name, _STORES
-        fix = f"Use {', '.join(_STORES)} or {_PIPELINE_STORE}."
+        setting, value, known = "ucm_connector_name", name, STORES
+        fix = f"Use {', '.join(STORES)} or {_PIPELINE_STORE}."
     if str(value) in known:
         return known[str(value)]
     raise ConfigError(f"{setting}={value!r} is not supported. {fix}")

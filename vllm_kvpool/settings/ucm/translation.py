@@ -19,7 +19,7 @@ class Translation:
     has_store: bool = True
     absent_arena: str | None = None  # the name of one that this host has no room for
     transfer_timeout_ms: int | None = None
-    store_settings: dict[str, Any] | None = None  # in place of Mooncake's or Yuanrong's file
+    ucm_settings: dict[str, Any] | None = None  # in place of Mooncake's or Yuanrong's file
     warnings: list[str] = field(default_factory=list)
 
     def set(self, option: str, value: object, source: str) -> None:
@@ -40,6 +40,6 @@ class Translation:
                 f"{name!r} in {place} is not a setting. Did you mean {by_lower_case[near[0]]!r}?"
             )
         self.warnings.append(
-            f"{name!r} in {place} is unknown, and has no effect; docs/tutorials/migration.md "
+            f"{name!r} in {place} is unknown, and has no effect; docs/options.md "
             "lists UCM's settings"
         )
