@@ -49,8 +49,8 @@ from vllm_kvpool import runtime
 from vllm_kvpool.ascend_store.messages import GroupQuery, Query
 from vllm_kvpool.ascend_store.worker.runner import LOAD_THREADS
 from vllm_kvpool.backends.base import PROBE_KEY
-from vllm_kvpool.backends.mooncake import backend as mooncake_backend
 from vllm_kvpool.backends.mooncake import backlog
+from vllm_kvpool.backends.mooncake.startup import setup as mooncake_setup
 from vllm_kvpool.cli.doctor.compare import _STORE
 from vllm_kvpool.device import buffers
 from vllm_kvpool.device.npu import BOUNCE_BYTES
@@ -124,7 +124,7 @@ def rank(npu, host, pool, monkeypatch, request):
     os.environ.update(master.env(protocol="ascend"))
     os.environ.update(ASCEND_CONNECT_TIMEOUT="60000", ASCEND_TRANSFER_TIMEOUT="60000")
     monkeypatch.setattr(Engine, "device_selected", True)
-    monkeypatch.setattr(mooncake_backend, "probe", lambda *_: "127.0.0.1")  # it starts a process
+    monkeypatch.setattr(mooncake_setup, "probe", lambda *_: "127.0.0.1")  # it starts a process
     with ExitStack() as stack:
 
         def make(layout=GQA, *, options=None, **kwargs):

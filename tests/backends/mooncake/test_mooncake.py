@@ -30,6 +30,7 @@ from vllm_kvpool.backends import Context, Span, address_of
 from vllm_kvpool.backends.contract import BackendContract
 from vllm_kvpool.backends.mooncake import MooncakeBackend, reader, tcp
 from vllm_kvpool.backends.mooncake import backend as module
+from vllm_kvpool.backends.mooncake.startup import setup as set_up
 
 
 def connect(master, context=None, **settings):
@@ -198,9 +199,9 @@ def test_a_setup_that_keeps_failing_is_tried_ever_more_seldom(master, monkeypatc
         return -1
 
     monkeypatch.setattr(mooncake.store, "MooncakeDistributedStore", lambda: mock.Mock(setup=setup))
-    monkeypatch.setattr(module, "TcpEngine", lambda *_: engines.append(1) or mock.Mock())
-    monkeypatch.setattr(module, "probe", lambda *_: "127.0.0.1")
-    monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(set_up, "TcpEngine", lambda *_: engines.append(1) or mock.Mock())
+    monkeypatch.setattr(set_up, "probe", lambda *_: "127.0.0.1")
+    monkeypatch.setattr(set_up, "time", SimpleNamespace(monotonic=lambda: clock.now))
     os.environ.update(master.env())
     backend = MooncakeBackend(Context())
     for clock.now in range(1000, 1500, 10):

@@ -233,7 +233,8 @@ def test_a_segment_is_filled_beside_saves_and_keeps_their_bytes(tmp_path, monkey
     ):
         assert put(backend, ["early"]) == [OK]
         may_fill.set()
-        eventually(lambda: os.fstat(backend._segment._file.fileno()).st_blocks * 512 >= 17 << 20)
+        file = backend._setup.segment._file
+        eventually(lambda: os.fstat(file.fileno()).st_blocks * 512 >= 17 << 20)
         (loan,) = backend.borrow(["early"], [4096])
         assert loan.memory == value("early")
 

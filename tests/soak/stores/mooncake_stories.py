@@ -18,7 +18,7 @@ from testkit.stores.tools import own_environment as own_environment
 from tests.backends.mooncake.test_mooncake import connect
 from vllm_kvpool.backends import ConfigError, Context, clients
 from vllm_kvpool.backends.mooncake import MooncakeBackend
-from vllm_kvpool.backends.mooncake import backend as module
+from vllm_kvpool.backends.mooncake.startup import setup as set_up
 from vllm_kvpool.store.capabilities import Capabilities
 from vllm_kvpool.store.open import Store
 
@@ -95,7 +95,7 @@ def test_two_engines_with_one_file_each_read_their_own_offloaded_objects_on_0_3_
 
 
 def test_a_setup_that_failed_late_does_not_spoil_the_next(tmp_path, monkeypatch):
-    monkeypatch.setattr(module, "require_offload", lambda *_: None)  # so `setup` itself fails
+    monkeypatch.setattr(set_up, "require_offload", lambda *_: None)  # so `setup` itself fails
     with MooncakeMaster(tmp_path) as master:
         os.environ.update(master.env(**offload(tmp_path)))
         backend = MooncakeBackend(Context())

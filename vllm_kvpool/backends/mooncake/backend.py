@@ -1,12 +1,9 @@
-"""The `Backend` on Mooncake's client: its set-up, and the calls that move bytes."""
+"""The `mooncake` backend's calls."""
 
-import ctypes
-import logging
-import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -27,14 +24,7 @@ from vllm_kvpool.backends.mooncake.codes import (
     NO_ROOM,
     TRANSFER_FAILED,
 )
-from vllm_kvpool.backends.mooncake.config import (
-    P2P,
-    place_of_settings,
-    read_config,
-    resource_config,
-    transport_defaults,
-)
-from vllm_kvpool.backends.mooncake.lender import SharedSegment
+from vllm_kvpool.backends.mooncake.config import place_of_settings, read_config, resource_config
 from vllm_kvpool.backends.mooncake.metrics_port import MetricsPort
 from vllm_kvpool.backends.mooncake.reader import Reader
 from vllm_kvpool.backends.mooncake.retention.notes import NOTE_PREFIX, ExpiryNotes
@@ -43,25 +33,17 @@ from vllm_kvpool.backends.mooncake.retention.pins import LeasedPins
 from vllm_kvpool.backends.mooncake.retention.removal import Removal
 from vllm_kvpool.backends.mooncake.retention.signs import Signs
 from vllm_kvpool.backends.mooncake.retention.sweeps import Sweeps
-from vllm_kvpool.backends.mooncake.startup import ports
-from vllm_kvpool.backends.mooncake.startup.offload import OffloadFolder
-from vllm_kvpool.backends.mooncake.startup.probe import probe, require_offload
-from vllm_kvpool.backends.mooncake.tcp import TcpEngine
+from vllm_kvpool.backends.mooncake.startup.setup import Setup
 from vllm_kvpool.backends.optional import Loan, Usage
 from vllm_kvpool.backends.outcome import Outcome
 from vllm_kvpool.backends.zero_copy import DeviceLink, Runs, ZeroCopyBackend
 from vllm_kvpool.errors import ConfigError, Mistakes
 from vllm_kvpool.sizes import cdiv, format_size
 
-logger = logging.getLogger("vllm.kvpool")
-
 BATCH_KEYS = 256  # so that four calls at once fit the TCP queue even at Mooncake's default size
 LOOKUP_KEYS = 16384
 LASTING_REPLICAS = 16  # of a mark, as far as there are lenders
 TOUCH_SLICES = 16  # the master leases the keys of one lookup in any order
-# A failed `setup` stops every thread for seconds. From the second on, a growing pause follows.
-FIRST_SETUP_PAUSE_S = 60
-LONGEST_SETUP_PAUSE_S = 3600
 # A lookup leases its objects, and a pool that is full of leased objects refuses puts. So for this
 # long after a refusal, no lookup is made just to confirm a put or to order a prefix.
 CROWDED_S = 600
@@ -99,10 +81,11 @@ class MooncakeBackend(ZeroCopyBackend):
         self._ascend: AscendTransport | None = None
         if on_ascend:
             self._ascend = AscendTransport(context, self.config, self._client, resources)
+        self._lookups_only = on_ascend and context.npu is None
+        transport = None if self._lookups_only else self._ascend
+        self._setup = Setup(context, config, transport, self._client.abandoned)
         self._backlog = Backlog()
-        self._tcp: TcpEngine | None = None
         self._reader: Reader | None = None  # on the protocol tcp, once connected
-        self._segment: SharedSegment | None = None
         # Mooncake cannot promise that lent bytes stay as they are, which an NPU would need.
         self.lends_for_reads = self.config.protocol == "tcp" and context.npu is None
         # Half of the time, so that a port that is silent is named before the caller gives up.
@@ -115,16 +98,11 @@ class MooncakeBackend(ZeroCopyBackend):
         self._notes = ExpiryNotes(self, self._put_lasting, self._removal.drop)
         self._sweeps = self._new_sweeps()
         self._pins = LeasedPins(self.exists, self.config.global_segment_size)
-        self._lookups_only = on_ascend and context.npu is None
         self._placement: Any = None  # Mooncake's ReplicateConfig, once connected
         self._lasting: Any = None  # the same, for what must outlast eviction and lenders
-        self._offload: OffloadFolder | None = None
         self._moves_unchecked = False
         self._rejoining = False  # from losing the master until a put succeeds
         self._crowded_until = 0.0  # on the monotonic clock
-        self._setup_failure = ""
-        self._setup_pause_s = 0
-        self._next_setup_at = 0.0  # on the monotonic clock
 
     def _new_sweeps(self) -> Sweeps:
         signs = Signs(self, self._put_sign, self._removal.drop)
@@ -165,25 +143,7 @@ class MooncakeBackend(ZeroCopyBackend):
         config, context = self.config, self.context
         if context.serving:
             self.check_host()
-        for name, value in transport_defaults(context).items():
-            os.environ.setdefault(name, value)
-        _prefer_the_systems_unwinder()
-        try:
-            import mooncake.store as mooncake
-        except ImportError as error:
-            raise ConfigError(
-                f"Mooncake cannot be imported: {error}. Install the wheel for this host and its "
-                "system libraries (libibverbs1, libnuma1 and libcurl4 on Debian)."
-            ) from None
-        local_address = probe(config, context.connect_timeout_s)
-        if config.enable_ssd_offload and context.serving:
-            require_offload(config.master_server_address, local_address, context.connect_timeout_s)
-        if time.monotonic() < self._next_setup_at:
-            raise ConnectionError(self._setup_failure)
-        host = os.environ.get("VLLM_HOST_IP") or local_address
-        store = self._set_up_shared(mooncake.MooncakeDistributedStore, host)
-        if store is None:
-            store = self._set_up(mooncake.MooncakeDistributedStore, host)
+        mooncake, store = self._setup.run()
         self._placement = mooncake.ReplicateConfig()
         self._placement.prefer_alloc_in_same_node = config.prefer_alloc_in_same_node
         if config.preferred_segment:
@@ -191,101 +151,12 @@ class MooncakeBackend(ZeroCopyBackend):
         self._lasting = mooncake.ReplicateConfig()
         self._lasting.replica_num, self._lasting.with_hard_pin = LASTING_REPLICAS, True
         if config.protocol == "tcp":
-            self._reader = Reader(self._tcp)
-        self._removal.start(store, self._tcp)
+            self._reader = Reader(self._setup.tcp)
+        self._removal.start(store, self._setup.tcp)
         self._client.adopt(store)
         if self.keeps_expiry and context.serving and context.rank == 0:
             with suppress(ConnectionError):
                 self._notes.is_in_use()  # now, since the sign may lie with a lender that soon ends
-
-    def _set_up(self, store_class: Any, host: str, **changes: Any) -> Any:
-        store = store_class()
-        offloads = self.config.enable_ssd_offload and self.context.serving
-        with ports.bound_to(self._advertised(host), offloads=offloads):
-            settings = self._setup_arguments(host) | changes
-            try:
-                code = store.setup(**settings)
-            except TypeError:
-                raise ConfigError(
-                    "This Mooncake is too old for tenant_id or enable_ssd_offload. Upgrade it, or "
-                    "take them out of mooncake.json."
-                ) from None
-        if code != 0:
-            self._on_setup_failed(code)
-            raise ConnectionError(self._setup_failure)
-        return store
-
-    def _advertised(self, host: str) -> set[str]:
-        if self._ascend and not self._lookups_only:
-            host = self._ascend.address()
-        if self.config.metadata_server == P2P:
-            return {host}
-        # Left unset, Mooncake would advertise the first interface that it finds.
-        return {host, os.environ.setdefault("MC_TCP_BIND_ADDRESS", host)}
-
-    def _set_up_shared(self, store_class: Any, host: str) -> Any:
-        """A store whose segment this host's engines can map. None if Mooncake must make its own."""
-        size = self.config.global_segment_size
-        if not (self.config.protocol == "tcp" and self.context.serving and size):
-            return None
-        if "MC_STORE_USE_HUGEPAGE" in os.environ or not hasattr(store_class, "mount_segment"):
-            return None
-        try:
-            segment = SharedSegment(size)
-        except OSError as error:
-            _warn_of_unshared(error)
-            return None
-        with ExitStack() as on_failure:
-            on_failure.callback(segment.close)
-            store = self._set_up(store_class, host, global_segment_size=0)
-            if not segment.mount(store):
-                _warn_of_unshared("the master has refused it, as --memory_allocator=cachelib does")
-                store.close()  # whose transfer engine still has the memory registered
-                return None
-            on_failure.pop_all()
-        self._segment = segment
-        try:
-            segment.offer(store.get_hostname())
-        except OSError as error:
-            _warn_of_unshared(error)
-        return store
-
-    def _on_setup_failed(self, code: int) -> None:
-        pause_s = self._setup_pause_s
-        self._setup_failure = f"Mooncake's setup failed with code {code}; its log says why"
-        if pause_s:
-            self._setup_failure += f". Each try stalls the engine, so the next waits {pause_s} s"
-        self._next_setup_at = time.monotonic() + pause_s
-        self._setup_pause_s = min(2 * pause_s or FIRST_SETUP_PAUSE_S, LONGEST_SETUP_PAUSE_S)
-
-    def _setup_arguments(self, host: str) -> dict[str, Any]:
-        """The arguments of `setup`, with the transfer engine started if it is not the store's."""
-        config, serving = self.config, self.context.serving
-        settings: dict[str, Any] = {
-            "local_hostname": host,
-            "metadata_server": config.metadata_server,
-            "global_segment_size": config.global_segment_size if serving else 0,
-            "local_buffer_size": config.local_buffer_size if serving else 0,
-            "protocol": config.protocol,
-            "rdma_devices": config.device_name,
-            "master_server_addr": config.master_server_address,
-        }
-        if config.tenant_id != "default":
-            settings["tenant_id"] = config.tenant_id
-        if config.enable_ssd_offload and serving:
-            self._offload = self._offload or OffloadFolder(
-                config.ssd_offload_path, self.context.rank
-            )
-            settings |= {"enable_ssd_offload": True, "ssd_offload_path": self._offload.path}
-        if self._lookups_only:
-            settings["protocol"] = "rpc_only"
-        elif self._ascend:
-            settings |= self._ascend.setup_arguments()
-        elif config.protocol == "tcp" and config.metadata_server == P2P and ":" not in host:
-            # A new one for each try: a failed `setup` leaves its memory registered in the old one.
-            tcp = self._tcp = TcpEngine(host, self._client.abandoned)
-            settings |= {"local_hostname": tcp.name, "engine": tcp.engine.get_engine()}
-        return settings
 
     def register(self, memory: Span) -> None:
         """Not through vllm-ascend's `global_te`, whose one registration is for the KV cache."""
@@ -476,19 +347,18 @@ class MooncakeBackend(ZeroCopyBackend):
 
     def close(self) -> None:
         self._pins.close()
-        for part in (self._segment, self._reader):  # first, so that none outlasts the endpoint
+        for part in (self._setup.segment, self._reader):  # first, so none outlasts the endpoint
             if part:
                 part.close()
         self._client.close()
-        if self._offload and not self._client.abandoned.is_set():  # else Mooncake may yet write
-            self._offload.close()
         self._removal.close()
-        self._reader = self._tcp = None  # the ports close once the store, too, has let go
+        self._setup.close()
+        self._reader = None
 
     def _withdraw_memory(self, store: Any) -> None:
         """A segment that Mooncake has made itself stays listed until the master misses it."""
-        if self._segment:
-            self._segment.unmount(store)
+        if segment := self._setup.segment:
+            segment.unmount(store)
 
     def _transfer(
         self, move: Callable[..., list[int]], keys: Sequence[str], spans: Sequence[Any]
@@ -531,20 +401,6 @@ class MooncakeBackend(ZeroCopyBackend):
         if outcome is not Outcome.ABSENT:
             self.last_error = f"{cause} (Mooncake code {code})"
         return Outcome.ABANDONED if may_still_move and code == TRANSFER_FAILED else outcome
-
-
-def _prefer_the_systems_unwinder() -> None:
-    """Mooncake 0.3.11 brings a libunwind. If torch was loaded first, its C++ exceptions start in
-    libgcc and go on in that, and crash the process. A dead peer raises one."""
-    with suppress(OSError):
-        ctypes.CDLL("libgcc_s.so.1", os.RTLD_GLOBAL)
-
-
-def _warn_of_unshared(cause: object) -> None:
-    logger.warning(
-        "kvpool cannot share its Mooncake segment, so this host's engines read it over TCP: %s",
-        cause,
-    )
 
 
 def _whole(values: Sequence[memoryview]) -> list[Runs]:
