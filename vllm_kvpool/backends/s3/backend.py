@@ -9,7 +9,7 @@ from datetime import datetime
 from itertools import chain, islice, takewhile
 from typing import TYPE_CHECKING, ClassVar, TypeVar
 
-from vllm_kvpool.backends.base import Backend, Context, Entry
+from vllm_kvpool.backends.base import PROBE_KEY, Backend, Context, Entry
 from vllm_kvpool.backends.expiry import MARK, NUM_DIGITS, has_expired
 from vllm_kvpool.backends.optional import MARK_PREFIX, DatedEntry
 from vllm_kvpool.backends.outcome import Outcome
@@ -17,7 +17,7 @@ from vllm_kvpool.backends.s3 import names, notes
 from vllm_kvpool.backends.s3.batches import Batches
 from vllm_kvpool.backends.s3.config import S3Options, open_client
 from vllm_kvpool.backends.s3.faults import RefusedError, read_fault
-from vllm_kvpool.backends.s3.versions import PROBE, Versions
+from vllm_kvpool.backends.s3.versions import Versions
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.runtime import wall_ms
 
@@ -73,7 +73,7 @@ class S3Backend(Backend):
                 "hang. Start it with spawn, as by VLLM_WORKER_MULTIPROC_METHOD=spawn."
             )
         try:
-            self._client.get(PROBE)
+            self._client.get(PROBE_KEY)
         except Exception as error:
             fault = read_fault(error)
             if fault.is_mistake:

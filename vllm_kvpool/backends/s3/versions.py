@@ -24,7 +24,6 @@ from vllm_kvpool.backends.s3.faults import RefusedError, read_fault
 if TYPE_CHECKING:
     from obstore.store import S3Store
 
-PROBE = PROBE_KEY  # a name that no object of the pool has
 _PAGE_VERSIONS = 1000  # the most that S3 lists or deletes in one request
 _WIDTH = 8  # listings under way at once
 _REMEDY = (
@@ -46,7 +45,7 @@ class Versions:
         self._location = location
         self._folder = f"{location.prefix}/{FOLDER}/".removeprefix("/")
         self._store = store
-        self._probe = f"{PROBE}-{os.urandom(8).hex()}"
+        self._probe = f"{PROBE_KEY}-{os.urandom(8).hex()}"
         self._variables = dict(os.environ)  # as obstore has just read them
         self._timeout_s = context.connect_timeout_s
         self._opening = threading.Lock()

@@ -10,6 +10,7 @@ import tempfile
 from urllib.parse import urlsplit
 
 from vllm_kvpool.backends._native import python_command
+from vllm_kvpool.backends.base import PROBE_KEY
 from vllm_kvpool.backends.mooncake.codes import NO_OFFLOAD
 from vllm_kvpool.backends.mooncake.config import P2P, MooncakeConfig
 from vllm_kvpool.errors import ConfigError
@@ -43,7 +44,7 @@ def probe(config: MooncakeConfig, timeout_s: float) -> str:
 
 def require_offload(master: str, address: str, timeout_s: float) -> None:
     """Raise `ConfigError` if the master refuses SSD offload, which `setup` finds out last."""
-    with tempfile.TemporaryDirectory(prefix="kvpool-probe-") as folder:
+    with tempfile.TemporaryDirectory(prefix=f"{PROBE_KEY}-") as folder:
         command = python_command(try_offload, address, master, int(timeout_s) + SLACK_S, folder)
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
     if result.returncode == _EXIT_NO_OFFLOAD:
