@@ -3,6 +3,9 @@
 // A process *holds* an object while it reads or writes the object's bytes, and room that is held
 // is never used again. A reader sets its bit and then looks at the state; a writer retires the
 // record and then looks at the bits. So at least one of them sees the other.
+//
+// The holds of a process that dies are dropped by the next writer that needs their room, and what
+// it had not published is never seen. One that freezes keeps its room until it thaws or dies.
 #pragma once
 
 #include <sys/types.h>

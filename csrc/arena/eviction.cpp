@@ -1,4 +1,8 @@
 // Making one gap that is large enough, among objects of any sizes.
+//
+// An object is contiguous, and takes the smallest gap that fits. Among objects of one size, the
+// order of eviction is exact. A pin goes only if nothing else is left and the free bytes are too
+// few, so an object that fits between no two pins is refused.
 #include <deque>
 
 #include "arena/writer.h"

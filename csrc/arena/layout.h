@@ -1,6 +1,11 @@
-// The bytes of an arena, which docs/memory-backend.md describes. A change that an earlier release
-// would misread needs a new kVersion. All zeros are a valid empty table, so a new file needs only
-// its header.
+// The bytes of an arena. A change that an earlier release would misread needs a new kVersion, which
+// is also in the file's name, so engines with another layout use another arena. All zeros are a
+// valid empty table, so a new file needs only its header.
+//
+// In order, the file has a Header, a StainIndex, the PinSums, the Buckets, the Records, their Links
+// and the objects; Layout has the offsets. Numbers are little-endian. There is a record for each
+// 32 KiB of capacity, so smaller objects are evicted before the bytes are used up. With its links
+// and buckets, that is about 1% on top of the capacity.
 #pragma once
 
 #include <algorithm>

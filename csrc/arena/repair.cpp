@@ -1,4 +1,8 @@
 // Finding damage, and deriving the index anew from the records after it or after a writer's death.
+//
+// A stray write costs a few objects at worst. One with a damaged record or bucket is a miss, until
+// `audit` finds it and frees its room. Damage to the objects' bytes is left to their checksums, and
+// damage to a stain can keep freed room from being zeroed until it is used again.
 #include "arena/writer.h"
 
 namespace kvpool::arena {

@@ -1,6 +1,6 @@
 # Engines that keep hot KV in their pod's memory, and share through a bucket.
 # docs/operations.md says what to fill in. The Secret kvpool-s3 has the AWS_* variables.
-# docs/s3.md gives those of OBS, OSS and AWS, and the price of a prompt.
+# docs/stores.md#s3 gives those of OBS, OSS and AWS.
 apiVersion: v1
 kind: ConfigMap
 metadata:

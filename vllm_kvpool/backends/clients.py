@@ -23,6 +23,9 @@ class _Client(NamedTuple):
 
 
 _CLIENTS = {
+    # 0.3.11 also has no `tenant_id`, and a lease of 5 s by default. Its TCP puts end before their
+    # bytes land, so a load right after one may find damage. Listing its objects leases them, which
+    # resets the order of eviction. Its NPU wheel's master runs only as the user who installed it.
     "mooncake": _Client(
         "mooncake",
         "mooncake-transfer-engine",
@@ -33,6 +36,7 @@ _CLIENTS = {
         "staging buffer until that process thaws or dies. On 0.3.11 the master also evicts in a "
         "looser order, so it may take the start of a prefix before its end",
     ),
+    # 0.9 has not run here. The calls that the pool makes are the same in its source.
     "yuanrong": _Client("yr", "openyuanrong-datasystem", minimum="0.8.1", complete="0.8.1"),
     "memcache": _Client(
         "memcache_hybrid",

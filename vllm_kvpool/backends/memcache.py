@@ -115,7 +115,10 @@ class MemcacheBackend(ZeroCopyBackend):
         self._client.adopt(store)
 
     def _reach_metadata_service(self) -> None:
-        """After an `init` that finds no service, the next says 0 but never links up."""
+        """After an `init` that finds no service, the next says 0 but never links up.
+
+        So if the service dies just after this check, only a restart of the engine helps.
+        """
         url = re.fullmatch(r"tcp://\[?([\w.:-]+)\]?:(\d+)", self._setting("meta_service_url"))
         if not url:  # any other form is left to MemCache
             return

@@ -18,7 +18,7 @@ from vllm_kvpool.backends import Loan
 MIB = 1 << 20
 SIZES = {f"k{i}": 1 + (i * 7919) % (40_000 if i % 50 == 0 else 3000) for i in range(1500)}
 VALUES = {key: value(key, size) for key, size in SIZES.items()}
-WRITERS_BYTE, IS_SOUND_AT = 256, 28  # as docs/memory-backend.md has them
+WRITERS_BYTE, IS_SOUND_AT = 256, 28  # as csrc/arena/layout.h has them
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 

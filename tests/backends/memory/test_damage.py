@@ -18,7 +18,7 @@ from vllm_kvpool.format import keys
 from vllm_kvpool.runtime import wall_ms
 
 MIB = 1 << 20
-# As docs/memory-backend.md has them, for an arena of 1 MiB.
+# As csrc/arena/layout.h has them, for an arena of 1 MiB.
 BUCKETS_AT, RECORD_BYTES, LINKS_BYTES = 4096, 272, 40
 RECORDS_AT = BUCKETS_AT + 2048 * 64
 LINKS_AT = RECORDS_AT + 4096 * RECORD_BYTES

@@ -15,7 +15,7 @@ from vllm_kvpool.backends import Loan
 from vllm_kvpool.format import keys
 
 MIB = 1 << 20
-SOUNDNESS_AT, STAINS_AT, BUCKETS_AT = 28, 64, 4096  # as docs/memory-backend.md has them
+SOUNDNESS_AT, STAINS_AT, BUCKETS_AT = 28, 64, 4096  # as csrc/arena/layout.h has them
 
 
 def room_of(arena, capacity=MIB):

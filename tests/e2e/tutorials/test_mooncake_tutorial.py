@@ -40,6 +40,8 @@ def test_only_an_images_mooncake_that_is_too_old_is_replaced(in_image, is_kept):
 
 def test_the_usual_failures_quote_real_messages():
     page = (CHECKOUT / "docs/tutorials/mooncake.md").read_text().partition("## Usual failures")[2]
-    source = "".join(p.read_text() for p in CHECKOUT.glob("vllm_kvpool/backends/mooncake/**/*.py"))
+    backends = CHECKOUT / "vllm_kvpool/backends"
+    files = [*backends.glob("mooncake/**/*.py"), backends / "_confirm.py"]
+    source = "".join(file.read_text() for file in files)
     quoted = re.findall(r"^\| `([^`]+)`", page, re.MULTILINE)
     assert quoted and [message for message in quoted if message not in source] == []

@@ -17,7 +17,7 @@ SUITES = (
     "tests/backends/mooncake/test_mooncake_sweeps.py",
     "tests/backends/mooncake/test_mooncake_ports.py",
 )
-# The two tests whose behaviour docs/stores.md lists as different there.
+# Its master does not keep the order of quick lookups, and startup/setup.py tells of the second.
 DIFFER_ON_0_3_14 = "evicts_a_prefix_from_its_end", "a_setup_that_failed_late"
 
 

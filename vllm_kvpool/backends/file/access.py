@@ -118,5 +118,5 @@ def _require_own(top: str) -> None:
         if (owner := os.lstat(top).st_uid) != os.geteuid():
             raise ConfigError(
                 f"{top} belongs to user {owner}, in a sticky folder. Set fs_storage_path to a "
-                "folder of your own, or share one by a group, as docs/file-backend.md shows."
+                "folder of your own, or share one by a group, as docs/stores.md shows."
             )

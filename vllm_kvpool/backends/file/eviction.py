@@ -4,6 +4,11 @@ The usage file counts the bytes in each bucket. Writers lock it to add or remove
 evict, a writer scans the next few buckets, which are a fair sample of the pool, and lists their
 oldest objects. Each scan also corrects those buckets' counts, so a wrong count heals by itself.
 Nothing worse than a wrong count follows when two writers get past the lock together.
+
+A scan holds the lock and reads at least one bucket, so past about two million objects its pause
+grows with the pool. Files that are still being written are not counted, and can add `staging_size`
+for each rank. On NFS, each object takes a few round trips under the lock, which bounds the rate of
+saves across all hosts, and cached attributes can make the order up to a minute stale.
 """
 
 import os

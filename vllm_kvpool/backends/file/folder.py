@@ -9,8 +9,14 @@ ROOT/kvpool-v1/shares                            the same by tenant; see shares.
 ROOT/kvpool-v1/pins                              what to evict last; see pins.py
 ROOT/kvpool-v1/expiry/                           when objects expire; see expiry.py
 
+A bucket is the low byte of the key's CRC-32, in hex. Whatever else lies there is left alone.
+
+An object is renamed into place, so readers take no lock and see all of it or nothing. It is not
+synced, since one that a power cut damages fails its checksum.
+
 Only a file's owner may choose its mtime, and on NFS a new mtime drops the file from every
-client's page cache. Some filesystems keep only whole seconds of it. Hence the notes.
+client's page cache. Some filesystems keep only whole seconds of it. Hence the notes, which
+`fs_capacity` does not count. A note's time is its mtime, or its 8 bytes if it has any.
 """
 
 import errno

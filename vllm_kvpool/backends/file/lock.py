@@ -1,7 +1,8 @@
 """The lock on a folder's usage file. Writers wait while it changes hands, however many they are.
 
 Each holder writes the file, so a file that stays unchanged has a frozen holder. A waiter then
-puts a copy in its place, and all writers go on under the copy's lock.
+puts a copy in its place, and all writers go on under the copy's lock. When the frozen one wakes,
+its one batch can exceed the capacity until the next save.
 """
 
 import fcntl

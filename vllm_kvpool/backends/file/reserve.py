@@ -1,4 +1,9 @@
-"""The room that a pool leaves to the other users of its filesystem, whatever its capacity."""
+"""The room that a pool leaves to the other users of its filesystem, whatever its capacity.
+
+It is checked before each save and every second, so a neighbour that writes faster, or while no
+engine runs, can still find the filesystem full. Several pools leave one reserve together, and each
+evicts only its own objects. A container that mounts only a subfolder of /dev/shm sees no queues.
+"""
 
 import os
 import time

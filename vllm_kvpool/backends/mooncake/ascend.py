@@ -64,7 +64,11 @@ class AscendTransport:
         }
 
     def check_host_memory(self) -> None:
-        """Warn if the link, as far as the environment shows it, cannot move host buffers."""
+        """Warn if the link, as far as the environment shows it, cannot move host buffers.
+
+        This follows the sources of Mooncake and ADXL. Before HDK 25.5, RoCE registers at most 20 GB
+        of host memory, which is not checked.
+        """
         if self._context.npu is None:
             return
         if self.uses_fabric_memory:

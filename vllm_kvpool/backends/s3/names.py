@@ -1,4 +1,4 @@
-"""The names of a pool's objects, within its folder.
+"""The names of a pool's objects, under PREFIX/kvpool-v1/. notes.py has the others there.
 
 kvp2:/NAMESPACE:/TAG-/XX/REST   a value. A key with no salt has its fingerprint in the tag's place
 objects/KEY                     any other value: those of release 0.1.0, and the marks of erasures

@@ -3,7 +3,9 @@
 due/EXP/IRY.RANDOM   its lines are stems that were about to be put with this expiry
 due/EXP/IRY-STEM     release 0.1.0's, which is empty and stands for one object
 
-A note is never replaced, so a sweep that removes one has read all that it says.
+A note is never replaced, so a sweep that removes one has read all that it says. It stays until
+it is due, even if its objects are removed sooner. An object whose put timed out, and lands after
+that sweep, is left to the bucket's lifecycle rule.
 """
 
 import os

@@ -1,7 +1,7 @@
 """The process that holds Yuanrong's client, each of whose calls holds the GIL until it ends.
 
 Requests come through a socket. Values pass through a window: a file in anonymous memory, in which
-they lie end to end.
+they lie end to end. The client logs under DATASYSTEM_CLIENT_LOG_DIR, or else in the home folder.
 """
 
 import inspect

@@ -1,10 +1,16 @@
-"""Finds out whether a folder is on a JuiceFS that keeps deleted files, as it does by default."""
+"""Finds out whether a folder is on a JuiceFS that keeps deleted files, as it does by default.
+
+The test follows JuiceFS's source, and has not run on a real mount. It cannot see a JuiceFS behind
+another mount, such as NFS.
+"""
 
 import os
 import re
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+
+from vllm_kvpool.backends.base import PROBE_KEY
 
 _MOUNTS = "/proc/self/mountinfo"
 
@@ -31,7 +37,7 @@ def _deletes_for_good(folder: str) -> bool:
     """Tries it, and gives False if it cannot. The volume's settings are open only to the user who
     mounted it, and a container that is given a subfolder does not see them at all."""
     with suppress(OSError):
-        file, path = tempfile.mkstemp(prefix="kvpool-probe-", dir=folder)
+        file, path = tempfile.mkstemp(prefix=f"{PROBE_KEY}-", dir=folder)
         try:
             os.unlink(path)
             os.utime(file)  # refused in the trash. The reply also replaces the kernel's own count

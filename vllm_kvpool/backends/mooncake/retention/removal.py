@@ -2,6 +2,9 @@
 
 Only the master's metrics port can list keys, and an object whose key is unknown cannot be
 overwritten. So erasure and expiry need that port.
+
+Nothing can overwrite what the master has evicted, since it tells nobody, nor what an unfinished put
+wrote, nor what lies with a running lender that the master has given up.
 """
 
 import random

@@ -2,7 +2,8 @@
 
 Each rank that has such objects keeps one key, its sign, which names when the first is due. While it
 runs, its sweeps move the sign on. A sign that is overdue is therefore an ended rank's. Signs have
-few enough names that a lookup finds them all.
+few enough names that a lookup finds them all. If the hosts' clocks differ by more than a few
+seconds, a running rank looks ended, which costs listings.
 """
 
 import random

@@ -2,6 +2,8 @@
 
 No setting of Mooncake binds them, and a socket filter takes CAP_NET_ADMIN on newer kernels. So each
 listener is replaced, under its descriptor, by one that has the same port on that address alone.
+A transfer engine that another connector started first, and the ports that the Ascend transport
+binds itself, stay as they are.
 """
 
 import logging
