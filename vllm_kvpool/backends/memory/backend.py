@@ -59,6 +59,7 @@ class MemoryBackend(Backend):
         self.file = SharedFile(options.memory_name)
         self.asked_bytes = options.memory_capacity
         self._share = options.salt_share if context.serving else None
+        self._lock_wait_s = _LOCK_SHARE * context.connect_timeout_s  # in all but saves
         self._opening = threading.Lock()
         self._mapped: _Mapped | None = None
         self._is_connected = False
@@ -98,11 +99,10 @@ class MemoryBackend(Backend):
 
     def connect(self) -> None:
         with self._opening:
-            timeout_s = _LOCK_SHARE * self.context.connect_timeout_s
             if self._mapped is None and self.context.serving:
-                self._map(self.file.open_or_make(self.asked_bytes, timeout_s))
+                self._map(self.file.open_or_make(self.asked_bytes, self._lock_wait_s))
             elif self._mapped is None:
-                file = self.file.open(timeout_s)
+                file = self.file.open(self._lock_wait_s)
                 self._found_no_arena = file is None
                 if file is not None:
                     self._map(file)
@@ -138,7 +138,7 @@ class MemoryBackend(Backend):
 
     def remove(self, keys: Sequence[str]) -> list[Outcome]:
         if mapped := self._for_reading():
-            mapped.arena.remove(keys, _LOCK_SHARE * self.context.connect_timeout_s)
+            mapped.arena.remove(keys, self._lock_wait_s)
         return [Outcome.OK] * len(keys)
 
     def touch(self, keys: Sequence[str], used_ns: Sequence[int]) -> list[Outcome]:
@@ -156,11 +156,10 @@ class MemoryBackend(Backend):
             yield from page
 
     def clear(self, prefix: str) -> int:
-        timeout_s = _LOCK_SHARE * self.context.connect_timeout_s
         num_removed = 0
         for page in self._pages(prefix):
             if page and (mapped := self._for_reading()):
-                num_removed += mapped.arena.remove([entry.key for entry in page], timeout_s)
+                num_removed += mapped.arena.remove([entry.key for entry in page], self._lock_wait_s)
         return num_removed
 
     def usage(self) -> Usage:
@@ -185,9 +184,8 @@ class MemoryBackend(Backend):
         if (mapped := self._for_reading()) is None:
             return 0
         keys = mapped.arena.expired(as_of_ms)
-        timeout_s = _LOCK_SHARE * self.context.connect_timeout_s
         return sum(
-            mapped.arena.remove(keys[first : first + _PAGE_RECORDS], timeout_s)
+            mapped.arena.remove(keys[first : first + _PAGE_RECORDS], self._lock_wait_s)
             for first in range(0, len(keys), _PAGE_RECORDS)
         )
 
@@ -199,7 +197,7 @@ class MemoryBackend(Backend):
         shutil.rmtree(self.file.old_history_path, ignore_errors=True)
         if (mapped := self._for_reading()) is None:
             return
-        arena, timeout_s = mapped.arena, _LOCK_SHARE * self.context.connect_timeout_s
+        arena, timeout_s = mapped.arena, self._lock_wait_s
         self._audit(arena, timeout_s)
         is_done = any(arena.wipe_gaps(timeout_s) for _ in range(_TRIES_TO_WIPE))
         arena.wipe_leftovers(timeout_s)
@@ -237,14 +235,13 @@ class MemoryBackend(Backend):
     def pin(self, keys: Sequence[str], sizes: Sequence[int], until_ms: int) -> list[Outcome]:
         if (mapped := self._for_reading()) is None:
             return [Outcome.ABSENT] * len(keys)
-        timeout_s = _LOCK_SHARE * self.context.connect_timeout_s
-        codes = mapped.arena.pin(keys, until_ms * 1_000_000, MAX_PINNED_SHARE, timeout_s)
+        codes = mapped.arena.pin(keys, until_ms * 1_000_000, MAX_PINNED_SHARE, self._lock_wait_s)
         outcomes = {0: Outcome.OK, _arena.ABSENT: Outcome.ABSENT, _arena.NO_ROOM: Outcome.FULL}
         return [outcomes[code] for code in codes]
 
     def pass_pins(self, keys: Sequence[str], heirs: Sequence[str]) -> list[Outcome]:
         if mapped := self._for_reading():
-            mapped.arena.pass_pins(keys, heirs, _LOCK_SHARE * self.context.connect_timeout_s)
+            mapped.arena.pass_pins(keys, heirs, self._lock_wait_s)
         return [Outcome.OK] * len(keys)
 
     def pinned_bytes(self) -> int:
