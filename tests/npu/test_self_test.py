@@ -243,6 +243,16 @@ def test_another_order_that_opaque_pages_cannot_hold_turns_the_pool_off(
     assert_pool_is_off(rank, log, "byte order", "its tensors")
 
 
+def test_a_writer_whose_launch_ends_the_task_queue_stops_start_up(npu, tested):
+    """The queue raises only once. An engine that went on would hang in its first step."""
+
+    def end_queue(_):
+        raise RuntimeError("The Inner error is reported. The process exits for this inner error")
+
+    with pytest.raises(RuntimeError, match="process exits"):
+        tested(gqa_writer(npu, end_queue))
+
+
 def test_a_writer_that_cannot_be_called_changes_no_key(rank, tested, log):
     assert tested(GQA).bands == rank(GQA).bands
     assert "byte order not checked, since AscendAttentionBackendImpl could not be" in log.text

@@ -14,6 +14,7 @@ from vllm_kvpool.ascend_store.worker.runner import Transfers
 from vllm_kvpool.ascend_store.worker.self_test.steps import SelfTest
 from vllm_kvpool.device.layout import ObjectLayout
 from vllm_kvpool.device.sharding import Seat
+from vllm_kvpool.device.task_queue import has_ended_queue
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.format.header import Labels
 from vllm_kvpool.format.keys import ObjectFormat
@@ -159,6 +160,8 @@ class SetUp:
         try:
             built = self._build_layouts(confirms_order=self_test.confirms_order)
         except (ConfigError, RuntimeError) as error:  # no opaque pages either, or torch has failed
+            if has_ended_queue(error):
+                raise
             self_test.log_failure(f'at the step "byte order": {error}')
             built, has_layouts = self._build_layouts(), False
         layouts = [layout for layout, _ in built]

@@ -12,6 +12,7 @@ import torch
 
 from vllm_kvpool.ascend_store.worker.self_test.blocks import block_of, put_back
 from vllm_kvpool.device.layout import DATA, HEAD, TOKEN, Layer, View
+from vllm_kvpool.device.task_queue import has_ended_queue
 
 BLOCK_ID = 1
 
@@ -42,6 +43,8 @@ def misplaced_mark(module: Any, cache: Any, layer: Layer) -> str | None:
         except NotChecked:
             raise
         except Exception as error:  # a release may want more of a step than is given here
+            if has_ended_queue(error):
+                raise
             raise NotChecked(f"{name} could not be called: {error!r}") from error
         found = [_marks_in(view, tensor) for view, tensor in zip(views, block, strict=True)]
     if strays := set().union(*found).difference(marks):
