@@ -1,13 +1,14 @@
 """The versions of the stores' clients that the pool works with, and what an older one loses."""
 
 import logging
-import re
 import sys
 from functools import cache
 from importlib import metadata
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import NamedTuple
+
+from vllm_kvpool.versions import is_before
 
 logger = logging.getLogger("vllm.kvpool")
 
@@ -59,11 +60,6 @@ def installed(backend: str) -> str | None:
     return metadata.Distribution.at(records[0]).version if records else None
 
 
-def is_before(version: str, other: str) -> bool:
-    """Compares the numbers only, so a release candidate counts as its release."""
-    return _numbers(version) < _numbers(other)
-
-
 def shortfall(backend: str) -> str | None:
     """What the installed client lacks and how to get it, or None if it lacks nothing."""
     if not (client := _CLIENTS.get(backend)):
@@ -88,8 +84,3 @@ def warn_of_shortfall(backend: str) -> None:
     """Once in each process. An old client costs hits and gives no wrong KV, so it may run."""
     if message := shortfall(backend):
         logger.warning("kvpool: %s", message)
-
-
-def _numbers(version: str) -> list[int]:
-    dotted = re.split(r"[^\d.]", version)[0]
-    return [int(number) for number in dotted.split(".") if number]

@@ -10,6 +10,7 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
+from vllm_kvpool import versions
 from vllm_kvpool.backends import clients
 from vllm_kvpool.backends._confirm import confirm_puts
 from vllm_kvpool.backends._native import NativeClient, in_batches, require
@@ -66,7 +67,7 @@ class MemcacheBackend(ZeroCopyBackend):
         require("memcache_hybrid", "memcache-hybrid")
         if context.serving:
             clients.warn_of_shortfall("memcache")
-        self._is_before_1_3 = clients.is_before(clients.installed("memcache") or "0", "1.3")
+        self._is_before_1_3 = versions.is_before(clients.installed("memcache") or "0", "1.3")
         self._client = NativeClient(ping=lambda store: store.is_exist(PROBE_KEY) >= 0)
         self._registered_kv: list[Span] = []
 

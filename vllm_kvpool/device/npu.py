@@ -9,7 +9,6 @@ block by head or token. Within the device, a tail is copied as its own runs.
 import logging
 import math
 import platform
-import re
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -30,6 +29,7 @@ from vllm_kvpool.device.task_queue import confirm_queue
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.runtime import NEVER, DaemonPool, Future
 from vllm_kvpool.sizes import format_size
+from vllm_kvpool.versions import is_before
 
 logger = logging.getLogger("vllm.kvpool")
 
@@ -38,7 +38,7 @@ MAX_COPYING_THREADS = 15  # for all of a rank's jobs at once. They start when th
 MAX_TIMEOUT_MS = 2**31 - 1  # ACL takes a 32-bit integer
 REGION_ALIGNMENT_BYTES = 2 << 20  # of device memory that HCCS is to reach
 MIN_SCRATCH_BYTES = 64 << 10
-LAST_KERNEL_WITHOUT_PINNING = (5, 10)  # CANN's guide says that aclrtHostRegisterV2 misbehaves there
+FIRST_KERNEL_THAT_PINS = "5.11"  # CANN's guide says that aclrtHostRegisterV2 misbehaves before it
 
 # What `reserve` has set aside, by the NPU's index. The size leaves out the room for alignment.
 _reserved: dict[int, Span] = {}
@@ -105,7 +105,7 @@ class NpuDevice(Device):
 
     def page_lock(self, memory: memoryview) -> None:
         release = platform.release()
-        if tuple(map(int, re.findall(r"\d+", release)[:2])) <= LAST_KERNEL_WITHOUT_PINNING:
+        if is_before(release, FIRST_KERNEL_THAT_PINS):
             raise RuntimeError(f"CANN cannot pin mapped memory on Linux {release}")
         self._runtime.pin(address_of(memory), len(memory))
         finalize(self, _unpin, self._runtime, memory).atexit = False

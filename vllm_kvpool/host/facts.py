@@ -123,10 +123,6 @@ def ascend_version() -> str:
     return importlib.metadata.version("vllm_ascend")
 
 
-def is_ascend_023() -> bool:
-    return ascend_version().startswith("0.23.")
-
-
 def ascend_has(trait: releases.Trait) -> bool:
     return releases.closest(ascend_version()) in trait
 

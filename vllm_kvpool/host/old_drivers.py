@@ -5,8 +5,8 @@ Its makers report that an engine otherwise hangs at start-up. They do not name t
 
 from typing import Any
 
+from vllm_kvpool import versions
 from vllm_kvpool.backends.base import Backend
-from vllm_kvpool.backends.clients import is_before
 from vllm_kvpool.backends.zero_copy import DeviceLink, ZeroCopyBackend
 from vllm_kvpool.device import driver
 from vllm_kvpool.errors import ConfigError
@@ -56,5 +56,5 @@ def _may_have_old_driver(vllm_config: Any) -> bool:
 
 
 def _is_old(driver_version: str) -> bool:
-    is_candidate = driver_version.lower().startswith(f"{FIRST_GOOD_DRIVER}.rc")
-    return is_candidate or is_before(driver_version, FIRST_GOOD_DRIVER)
+    """As for the host, a release candidate is older than its release."""
+    return versions.parse(driver_version.lower()) < versions.parse(FIRST_GOOD_DRIVER)

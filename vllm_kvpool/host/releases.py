@@ -4,7 +4,8 @@
 """
 
 import functools
-import re
+
+from vllm_kvpool import versions
 
 # Each tested release of vllm-ascend, oldest first, with the vLLM that it is built for.
 VLLM_OF = {
@@ -53,6 +54,11 @@ MLA_KV_FOLLOWS_CACHE_DTYPE = _releases("0.29.0rc1")
 # some are missing, and others differ: a block's size counts rows, or PCP deals out its tokens.
 HAS_CURRENT_CACHE_KINDS = _releases("0.35.0rc1")
 
+# How it reaches a store.
+
+# `ASCEND_GLOBAL_RESOURCE_CONFIG` configures the process's shared Mooncake transfer engine. In later
+# releases it gives a store one of its own.
+HAS_ONE_TRANSFER_ENGINE = _releases("0.23.0", "0.23.0.post1")
 # The built-in pool refuses a kv_consumer on a driver before HDK 26.1.
 CONSUMER_NEEDS_NEW_DRIVER = _releases("0.35.0rc1")
 
@@ -93,12 +99,12 @@ RECOMPUTE_KEEPS_FENCES = _releases("0.24.0rc1", "0.27.1rc1")
 @functools.cache
 def closest(ascend_version: str) -> str:
     """The release whose traits a version is taken to have: the last one that is not newer."""
-    not_newer = [name for name in VLLM_OF if _order(name) <= _order(ascend_version)]
+    not_newer = [name for name in VLLM_OF if is_at_least(ascend_version, name)]
     return not_newer[-1] if not_newer else next(iter(VLLM_OF))
 
 
 def is_at_least(version: str, release: str) -> bool:
-    return _order(version) >= _order(release)
+    return versions.parse(version) >= versions.parse(release)
 
 
 def text_is_true(text: str, ascend_version: str) -> bool:
@@ -106,16 +112,6 @@ def text_is_true(text: str, ascend_version: str) -> bool:
     if closest(ascend_version) in PARSES_TEXT_FLAGS:
         return text.lower() in ("1", "on", "t", "true", "y", "yes")  # as pydantic reads text
     return bool(text)
-
-
-def _order(version: str) -> tuple[int, ...]:
-    """Sorts 0.23.0rc1 before 0.23.0, and that before 0.23.0.post1."""
-    found = re.match(r"(\d+)\.(\d+)\.?(\d*)\.?(dev|a|b|rc|post|)(\d*)", version)
-    if found is None:
-        return ()
-    major, minor, patch, stage, number = found.groups()
-    stage_order = ("dev", "a", "b", "rc", "", "post").index(stage)
-    return int(major), int(minor), int(patch or 0), stage_order, int(number or 0)
 
 
 def is_tested(vllm_version: str, ascend_version: str | None) -> bool:

@@ -18,7 +18,7 @@ from vllm_kvpool.device.task_queue import has_ended_queue
 from vllm_kvpool.errors import ConfigError
 from vllm_kvpool.format.header import Labels
 from vllm_kvpool.format.keys import ObjectFormat
-from vllm_kvpool.host import facts, fingerprint, old_drivers
+from vllm_kvpool.host import facts, fingerprint, old_drivers, releases
 from vllm_kvpool.host.fingerprint import older
 from vllm_kvpool.host.tensors.band import Band
 from vllm_kvpool.host.tensors.layouts import OrderCheck, build_layouts
@@ -44,12 +44,13 @@ class SetUp:
         parallel = vllm_config.parallel_config
         self.rank = facts.worker_rank(vllm_config).in_engine(parallel)
         self.device = devices.open_device(vllm_config, settings)
-        on_ascend_023 = facts.on_npu(vllm_config) and facts.is_ascend_023()
+        on_npu = facts.on_npu(vllm_config)
+        shares_engine = on_npu and facts.ascend_has(releases.HAS_ONE_TRANSFER_ENGINE)
         context = settings.context(
             rank=parallel.data_parallel_index * parallel.world_size + self.rank,
             npu=self.device.npu,
             enter_thread=self.device.enter_thread,
-            allows_own_transfer_engine=not on_ascend_023,
+            allows_own_transfer_engine=not shares_engine,
         )
         self.recorder = Recorder()
         # Under Ray the config does not know the hosts. An Ascend server has eight NPUs or more.

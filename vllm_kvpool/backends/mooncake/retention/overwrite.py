@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from vllm_kvpool import versions
 from vllm_kvpool.backends import clients
 from vllm_kvpool.backends.base import Span, address_of
 from vllm_kvpool.backends.mooncake.codes import (
@@ -30,7 +31,7 @@ UPSERT_MOVES_FROM = "0.3.14"
 
 def upserts_in_place() -> bool:
     version = clients.installed("mooncake")
-    return version is not None and clients.is_before(version, UPSERT_MOVES_FROM)
+    return version is not None and versions.is_before(version, UPSERT_MOVES_FROM)
 
 
 class Overwriter:
