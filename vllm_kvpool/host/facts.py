@@ -140,6 +140,11 @@ def is_ascend_true(value: object) -> bool:
     return releases.text_is_true(value, ascend_version()) if isinstance(value, str) else bool(value)
 
 
+def sparse_c8_flag(name: str) -> str:
+    """This release's name for the switch of one sparse cache's C8 form."""
+    return "enable_sparse_c8" if ascend_has(releases.HAS_ONE_SPARSE_C8_FLAG) else name
+
+
 def has_indexer(vllm_config: Any) -> bool:
     """Whether the model has sparse attention, which keeps an indexer's keys beside its KV."""
     return hasattr(vllm_config.model_config.hf_text_config, "index_topk")

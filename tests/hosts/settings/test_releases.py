@@ -17,7 +17,7 @@ from testkit.hosts.selected import HOSTS, NEWEST, between, each_release, vllm_so
 from testkit.npu.npu_layouts import source
 from vllm_kvpool.cli.doctor import install
 from vllm_kvpool.errors import ConfigError
-from vllm_kvpool.host import facts, releases, required, support, support_ascend
+from vllm_kvpool.host import facts, releases, required, support, support_decoders
 from vllm_kvpool.host.fingerprint import moe
 from vllm_kvpool.host.tensors import formats_npu
 from vllm_kvpool.settings import reading
@@ -163,7 +163,7 @@ def test_each_runner_calls_the_workers_hooks_and_saves_after_its_drafter(release
 @each_release
 def test_mlapo_has_the_limit_that_we_advise(release):
     paths = ("attention/mla_v1.py", "attention/utils.py")
-    limit = f"MLAPO_MAX_SUPPORTED_TOKENS = {support_ascend.MLAPO_MAX_TOKENS}\n"
+    limit = f"MLAPO_MAX_SUPPORTED_TOKENS = {support_decoders.MLAPO_MAX_TOKENS}\n"
     assert any(limit in source(release, path) for path in paths)
 
 
@@ -205,7 +205,8 @@ CONFIG_CLASSES = {
 CLASS_OF = {name: owner for owner, names in CONFIG_CLASSES.items() for name in names}
 # Outside these files, a bare `config` or `cache` is something else.
 CONFIG_READERS = [
-    *(PRODUCT / f"host/{name}.py" for name in ("support", "support_ascend", "facts")),
+    PRODUCT / "host/facts.py",
+    *PRODUCT.glob("host/support*.py"),
     *PRODUCT.glob("host/fingerprint/*.py"),
 ]
 # In these files, such a name stands for something else.
