@@ -1,7 +1,7 @@
 """The pool of buffers through which objects pass on their way to and from a store.
 
 A store call can outlive the job that began it, and touch its buffer late. So memory is used again
-only when both of these claim:
+only when both of these hold:
 
 - Its owner has released it, and every store call that borrowed it has returned.
 - If a store answered ABANDONED for it, it has left quarantine. That takes `QUARANTINE_S` from

@@ -4,6 +4,11 @@ To and from the host, the device only ever copies whole blocks, in long runs. A 
 object is loaded straight from that object's buffer, and saved straight to memory that a store
 lends. Any other copy passes through a bounce buffer, which no store sees, and where the host cuts a
 block by head or token. Within the device, a tail is copied as its own runs.
+
+A block costs a driver call for each run, so one or two for each layer. On A2 and A3, CANN 9.1.0
+turns even a batched copy into one call for each run. operator_device.py avoids that.
+
+Each thread that copies has an ACL context, which takes two of the 1,984 streams of an A2 or A3.
 """
 
 import logging
@@ -127,6 +132,7 @@ class NpuDevice(Device):
     def fence(self) -> Fence:
         # torch_npu passes the record to ACL later, and ACL takes an event that is not yet
         # recorded for complete. So only torch_npu's own wait will do, never the raw handle.
+        # It has no timeout, and polls without sleeping while the task queue is behind.
         event = torch.npu.Event()
         event.record()
         idle_stream = self._idle_stream

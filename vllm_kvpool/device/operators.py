@@ -5,7 +5,12 @@ moves. So the sorted buffer collects the chunks of any loads, and is scattered w
 when one of those loads ends.
 
 The operators run on a stream of their own, but in the model's ACL context. They cannot be aborted,
-so every method waits for them to end, also if it raises.
+so every method waits for them to end, also if it raises. While one hangs, the jobs that have work
+on that stream keep their blocks, and others fail at the transfer timeout.
+
+They share torch_npu's task queue and the AI cores with the model. A device fault in one, or a
+launch that fails in that queue, ends the engine as the model's own would. An earlier error, such as
+a lack of memory, fails only the loads in its batch.
 """
 
 import threading
@@ -29,7 +34,7 @@ Write = Callable[[Sequence[memoryview], bytes], None]
 
 
 def memory_bytes(chunk_bytes: int) -> int:
-    """What `Operators` takes of the NPU, but for indexes."""
+    """What `Operators` takes of the NPU, but for indexes: 4.5 MiB for pieces of 256 bytes."""
     return (1 + CHUNKS_PER_BATCH) * chunk_bytes
 
 

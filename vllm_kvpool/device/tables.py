@@ -9,7 +9,8 @@ allocation, and its rows are as long as every block's runs allow. Blocks reach i
                one operator for each table moves the rows to
     KV
 
-Nothing here touches a device.
+CANN's source shows that `index_copy_` runs in place on contiguous int32. Nothing here touches a
+device.
 """
 
 from collections.abc import Sequence

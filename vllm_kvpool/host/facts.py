@@ -163,6 +163,7 @@ def context_parallelism(parallel_config: Any) -> str | None:
 
 
 def worker_rank(vllm_config: Any) -> Rank:
+    """A worker's config does not give its place in the groups."""
     from vllm.distributed import get_dcp_group, get_pcp_group, get_pp_group, get_tp_group
 
     parallel = vllm_config.parallel_config

@@ -2,7 +2,8 @@
 
 What the patches need comes from their table. The lists here add what the pool only reads.
 The check reads their source. So it sees the attributes that only a constructor sets, and
-`kvpool doctor` can run it without importing either package.
+`kvpool doctor` can run it without importing either package. It cannot see a change in what a name
+means.
 """
 
 import ast

@@ -1,4 +1,9 @@
-"""Chooses the middle blocks to which a query gives the most attention."""
+"""Chooses the middle blocks to which a query gives the most attention.
+
+A layer multiplies the step's query by the prompt's cached keys, takes a softmax for each head, and
+sums over the heads and over each block's tokens. So each layer and TP rank has a choice of its own,
+which its heads share. There is no index to build, and a pool hit needs no extra work.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -42,13 +42,14 @@ class Scheduler:
         self.pause_state = state
 
 
-def test_each_patch_in_the_table_is_one_class_with_a_method_for_each_of_its_targets():
+def test_each_patch_in_the_table_is_one_class_with_a_reason_and_a_method_for_each_target():
     classes = [
         node for tree in SOURCES.values() for node in tree.body if isinstance(node, ast.ClassDef)
     ]
 
     def methods(name):
         (patch,) = (each for each in classes if each.name == name)
+        assert ast.get_docstring(patch), name
         own = {getattr(node, "name", None) for node in patch.body}
         return own.union(*(methods(base.id) for base in patch.bases))
 

@@ -1,7 +1,8 @@
 """Whether vllm-ascend's fused MoE operator can drop tokens, which changes all later layers' KV.
 
 A rank takes a fixed number of tokens from its peers, and leaves out the rest. That depends on the
-whole batch, so the KV of such an engine is approximate, and must reach no exact engine.
+whole batch, so the KV of such an engine is approximate, and must reach no exact engine. So a
+decoder whose batches are too small to overflow takes no hand-off from a prefiller whose are not.
 """
 
 import logging

@@ -22,6 +22,8 @@ def install() -> None:
 
 
 class FindOurEngines:
+    """vLLM builds no connector in an API server, but builds one input processor for each engine."""
+
     def init(self, inner: installer.Inner, processor: Any, *args: Any, **kwargs: Any) -> None:
         inner(processor, *args, **kwargs)
         uses_pool = False

@@ -63,7 +63,7 @@ def mark_hashed_media(renderer: Any, vllm_config: Any) -> None:
 
 
 class MarkEmbeddings:
-    """Those have no names."""
+    """Prompt embeddings bypass the processor. No client can name them, so all are marked."""
 
     def apply_prompt_embeds_to_engine_input(
         self, inner: Inner, engine_input: Any, *args: Any, **kwargs: Any
@@ -73,6 +73,8 @@ class MarkEmbeddings:
 
 
 class MarkHashedMedia:
+    """Only the processor sees both the client's names and the hashes that it has made."""
+
     def __init__(self) -> None:
         self._claimed = ClaimedHashes()
 

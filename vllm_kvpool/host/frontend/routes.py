@@ -47,6 +47,8 @@ def watch_routes() -> None:
 
 
 class OpenCalls:
+    """Every request passes its app, also in a server that a user has built around the engine."""
+
     async def call(self, inner: Inner, app: Any, scope: Any, receive: Any, send: Any) -> Any:
         if scope["type"] == "lifespan" or _SCOPE_KEY in scope:  # or an app within an app
             return await inner(app, scope, receive, send)
@@ -61,6 +63,8 @@ class OpenCalls:
 
 
 class ReadBodies:
+    """vLLM drops the fields that a route does not know, so they are read as the body is parsed."""
+
     async def json(self, inner: Inner, request: Any) -> Any:
         try:
             body = await inner(request)

@@ -22,6 +22,8 @@ class Jobs(Protocol):
 
 
 class StepInProcess:
+    """Keeps the caller stepping while jobs end, and takes the steps itself before a reset."""
+
     def __init__(self, client: Any, scheduler: Any, jobs: Jobs) -> None:
         self._step = client.get_output  # with a second pool, this passes through this patch too
         self._is_draining = False

@@ -2,6 +2,14 @@
 
 In each split, `hits` are the request's local and external tokens. 0.27's balance scheduler passes
 one value more.
+
+A load of state needs no patch, on either model runner and with or without MTP. Its request reaches
+the runner only after the load has ended, and then looks like a hit in the engine's own cache:
+
+- A load of n tokens fills column (n - 1) // block_size, from which the first step copies the state.
+- `requires_mamba_state_copy_after_load` is for a load within that step, so it stays unset.
+- The runner queues the zeroing of new blocks before it starts loads, which wait for queued work.
+- `has_initial_state` is true whenever tokens are computed, also if the rest runs as a decode.
 """
 
 import inspect

@@ -32,6 +32,8 @@ class Listener(Protocol):
 
 
 class WatchCore:
+    """Tells the listener of each such call, and gives every release a weight version."""
+
     def __init__(self, engine_core: Any, listener: Listener) -> None:
         self._core = engine_core
         self._listener = listener

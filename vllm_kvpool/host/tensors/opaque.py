@@ -3,6 +3,9 @@
 Only engines that write a page in the same way may share it. So its label, which is part of the
 fingerprint, has all that may decide that way: the class, its switches, the chip, the spec and each
 shape. Each TP rank stores its own pages, unless the spec or the tables here say which are equal.
+
+A page must depend only on the tokens up to its end, and hold no block numbers. vLLM's own prefix
+cache assumes the same, and nothing can check it for a new class.
 """
 
 import dataclasses

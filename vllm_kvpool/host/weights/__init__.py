@@ -1,4 +1,4 @@
-"""Which weights a rank computes with. docs/upgrades.md has the operator's view.
+"""Which weights a rank computes with. docs/tutorials/reinforcement-learning.md is the guide.
 
 named.py     what the ranks say of their weights
 live.py      digests the tensors of the model

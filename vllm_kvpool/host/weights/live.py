@@ -104,6 +104,8 @@ def digest_before_cpu_packing() -> None:
 
 
 class DigestBeforePacking:
+    """Digests a layer's weights while torch can still read them, and keeps that on the layer."""
+
     def dispatch_cpu_unquantized_gemm(self, inner: Inner, layer: Any, remove_weight: bool) -> None:
         if not remove_weight or layer.weight.is_meta:
             inner(layer, remove_weight)

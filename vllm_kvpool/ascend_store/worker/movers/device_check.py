@@ -1,7 +1,8 @@
 """The check of device buffers on the device, so that only headers and row sums reach the host.
 
 The private memory is the operators' packed buffer. `pack` and `unpack` take a chunk's whole blocks
-if they can, and return what is left for the host's check.
+if they can, and return what is left for the host's check. The host can check row sums too, but far
+more slowly than a CRC, so a rank that has fallen back is slow to load what others have saved.
 """
 
 from collections.abc import Sequence

@@ -7,5 +7,6 @@ operators.py  that an NPU's operators move and check them rightly too, and are q
 blocks.py     KV blocks as torch sees them
 
 Two more steps wait until the store has connected. movers/borrowed.py tests the memory
-that a store lends, and store/guarded/probe.py the store itself.
+that a store lends, and store/guarded/probe.py the store itself. An engine with one rank may read
+its test object from its own memory, so only `kvpool qualify` tests its links.
 """

@@ -2,6 +2,9 @@
 
 Strides do not show the order in which a kernel writes, and a block that is cut by head or by token
 in the wrong order gives wrong KV with a right checksum.
+
+Sparse MLA, its indexer, and MLA whose cache is quantized or strided go unchecked, since their
+kernels write only within a step.
 """
 
 from collections.abc import Callable
