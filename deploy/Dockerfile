@@ -1,5 +1,5 @@
 # vllm-kvpool on the official vllm-ascend image. The build needs no network, only the wheels that
-# docs/install.md puts in dist/. From the top of the checkout:
+# docs/ascend.md puts in dist/. From the top of the checkout:
 #
 #   docker build -f deploy/Dockerfile --build-arg BASE_IMAGE=IMAGE -t vllm-kvpool:1 .
 ARG BASE_IMAGE

@@ -1,4 +1,5 @@
 # Engines that share a folder on an NFS server. docs/operations.md says what to fill in.
+# Keep fs_capacity below the claim's size: its default follows the filesystem, which may be larger.
 apiVersion: v1
 kind: PersistentVolume
 metadata:
@@ -44,9 +45,12 @@ spec:
     metadata:
       labels: {app: kvpool-folder}
     spec:
-      terminationGracePeriodSeconds: 100 # the sleep, --shutdown-timeout and 30 s
+      terminationGracePeriodSeconds: 100 # the sleep, --shutdown-timeout, and 30 s for saves
       enableServiceLinks: false # a Service named vllm would set VLLM_PORT
       securityContext:
+        # One id for all who use the pool. Add the group of the NPU's device files to
+        # supplementalGroups. With fsGroup, set fsGroupChangePolicy: OnRootMismatch, since a new
+        # owner during start-up looks like new weights.
         runAsUser: 1000
         runAsGroup: 1000
         runAsNonRoot: true
@@ -58,25 +62,26 @@ spec:
             - serve
             - /models/Qwen3-8B
             - --port=8000
-            - --shutdown-timeout=60
+            - --shutdown-timeout=60 # without it, SIGTERM aborts requests and loses their saves
+            - --enable-prompt-tokens-details # each reply shows its cached_tokens
             - --kv-transfer-config=$(POOL)
           env:
             - name: POOL
               valueFrom:
                 configMapKeyRef: {name: kvpool-folder, key: pool.json}
-            - {name: HOME, value: /tmp}
+            - {name: HOME, value: /tmp} # the image does not know the user id
             - {name: USER, value: vllm}
           ports:
             - {name: http, containerPort: 8000}
           resources:
             limits:
-              huawei.com/Ascend910: 1
+              huawei.com/Ascend910: 1 # the name depends on the chip
               memory: 40Gi
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 10
             failureThreshold: 180
-          readinessProbe:
+          readinessProbe: # a probe of the store would take every engine out when it fails
             httpGet: {path: /health, port: http}
           lifecycle:
             preStop:

@@ -25,9 +25,12 @@ spec:
     metadata:
       labels: {app: kvpool-mooncake}
     spec:
-      terminationGracePeriodSeconds: 100 # the sleep, --shutdown-timeout and 30 s
+      terminationGracePeriodSeconds: 100 # the sleep, --shutdown-timeout, and 30 s for saves
       enableServiceLinks: false # a Service named vllm would set VLLM_PORT
       securityContext:
+        # One id for all who use the pool. Add the group of the NPU's device files to
+        # supplementalGroups. With fsGroup, set fsGroupChangePolicy: OnRootMismatch, since a new
+        # owner during start-up looks like new weights.
         runAsUser: 1000
         runAsGroup: 1000
         runAsNonRoot: true
@@ -39,13 +42,14 @@ spec:
             - serve
             - /models/Qwen3-8B
             - --port=8000
-            - --shutdown-timeout=60
+            - --shutdown-timeout=60 # without it, SIGTERM aborts requests and loses their saves
+            - --enable-prompt-tokens-details # each reply shows its cached_tokens
             - --kv-transfer-config=$(POOL)
           env:
             - name: POOL
               valueFrom:
                 configMapKeyRef: {name: kvpool-mooncake, key: pool.json}
-            - {name: HOME, value: /tmp}
+            - {name: HOME, value: /tmp} # the image does not know the user id
             - {name: USER, value: vllm}
             - {name: MOONCAKE_CONFIG_PATH, value: /etc/kvpool/mooncake.json}
             - name: VLLM_HOST_IP
@@ -55,13 +59,13 @@ spec:
             - {name: http, containerPort: 8000}
           resources:
             limits:
-              huawei.com/Ascend910: 1
+              huawei.com/Ascend910: 1 # the name depends on the chip
               memory: 72Gi # the engine's own, and global_segment_size for each rank
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 10
             failureThreshold: 180
-          readinessProbe:
+          readinessProbe: # a probe of the store would take every engine out when it fails
             httpGet: {path: /health, port: http}
           lifecycle:
             preStop:

@@ -1,6 +1,14 @@
 # Engines that keep hot KV in their pod's memory, and share through a bucket.
 # docs/operations.md says what to fill in. The Secret kvpool-s3 has the AWS_* variables.
 # docs/stores.md#s3 gives those of OBS, OSS and AWS.
+#
+#   kubectl create secret generic kvpool-s3 --from-env-file=s3.env
+#   kubectl apply -f deploy/kubernetes/s3.yaml
+#   kubectl exec deployment/kvpool-s3 -- sh -c 'kvpool doctor --kv-transfer-config "$POOL"'
+#
+# Each pod has its own arena, so run `kvpool clear` in each. For a node's pods to share one and keep
+# it through a rollout, mount the host's /dev/shm with hostPath. The arena is then charged to the
+# container that made it.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -29,9 +37,12 @@ spec:
     metadata:
       labels: {app: kvpool-s3}
     spec:
-      terminationGracePeriodSeconds: 100 # the sleep, --shutdown-timeout and 30 s
+      terminationGracePeriodSeconds: 100 # the sleep, --shutdown-timeout, and 30 s for saves
       enableServiceLinks: false # a Service named vllm would set VLLM_PORT
       securityContext:
+        # One id for all who use the pool. Add the group of the NPU's device files to
+        # supplementalGroups. With fsGroup, set fsGroupChangePolicy: OnRootMismatch, since a new
+        # owner during start-up looks like new weights.
         runAsUser: 1000
         runAsGroup: 1000
         runAsNonRoot: true
@@ -43,13 +54,14 @@ spec:
             - serve
             - /models/Qwen3-8B
             - --port=8000
-            - --shutdown-timeout=60
+            - --shutdown-timeout=60 # without it, SIGTERM aborts requests and loses their saves
+            - --enable-prompt-tokens-details # each reply shows its cached_tokens
             - --kv-transfer-config=$(POOL)
           env:
             - name: POOL
               valueFrom:
                 configMapKeyRef: {name: kvpool-s3, key: pool.json}
-            - {name: HOME, value: /tmp}
+            - {name: HOME, value: /tmp} # the image does not know the user id
             - {name: USER, value: vllm}
           envFrom:
             - secretRef: {name: kvpool-s3}
@@ -57,13 +69,13 @@ spec:
             - {name: http, containerPort: 8000}
           resources:
             limits:
-              huawei.com/Ascend910: 1
+              huawei.com/Ascend910: 1 # the name depends on the chip
               memory: 72Gi # the engine's own, and all of /dev/shm
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 10
             failureThreshold: 180
-          readinessProbe:
+          readinessProbe: # a probe of the store would take every engine out when it fails
             httpGet: {path: /health, port: http}
           lifecycle:
             preStop:

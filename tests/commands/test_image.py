@@ -1,4 +1,4 @@
-"""deploy/Dockerfile and docs/install.md work with no package index. No Docker engine is needed:
+"""deploy/Dockerfile and docs/ascend.md work with no package index. No Docker engine is needed:
 a new virtual environment stands for the official image."""
 
 import os
@@ -18,7 +18,7 @@ from testkit.commands import fill
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
 *BUILD, INSTALL = re.findall(r"^RUN (.+)", DOCKERFILE, re.MULTILINE)
-PAGE = re.findall(r"^```sh\n(.+?)\n```", (ROOT / "docs/install.md").read_text(), re.M | re.S)
+PAGE = re.findall(r"^```sh\n(.+?)\n```", (ROOT / "docs/ascend.md").read_text(), re.M | re.S)
 
 
 def test_the_page_the_dockerfile_and_the_manifests_agree():

@@ -541,8 +541,26 @@ def wheels():
     }
 
 
-def test_the_docs_answer_each_place_where_the_host_tests_for_our_name(wheels):
-    page = (Path(__file__).parents[3] / "docs/ascend.md").read_text()
+# What the name does in each such file, and why that suits this connector.
+TESTS_FOR_OUR_NAME = {
+    "distributed/kv_transfer/__init__.py": "registers the built-in pool, which the plugin skips",
+    "patch/platform/patch_mamba_config.py": "turns on mamba_cache_mode=align, which we need too",
+    "ascend_config.py": "allows KVPP, which we serve",
+    "worker/v2/kvpp.py": "the same. With use_layerwise it asks if a layer is loaded: it always is",
+    "distributed/kv_transfer/ascend_multi_connector.py": "allows HiSparse, which we refuse",
+    "core/kv_cache_config_builder.py": "the same",
+    "worker/worker.py": "the same",
+    "utils.py": "allows MXFP8 KV with memcache, which moves as opaque pages",
+    "attention/attention_c8_mxfp.py": "the same",
+    "platform.py": "keeps smaller kernel blocks, whose size we read from the tensors",
+    "models/minimax_m3/minimax_m3.py": "allows compact caches, whose pages we move whole",
+    "models/minimax_m3/fp8_wire_cache.py": "the same",
+    "worker/v2/model_runner.py": "changes DeepSeek-V4.1's speculation, which needs nothing of us",
+    "observability/ms_metrics/handlers/kv_transfer.py": "labels a metric",
+}
+
+
+def test_each_place_where_the_host_tests_for_our_name_has_been_looked_at(wheels):
     places = {
         path
         for files in wheels.values()
@@ -551,7 +569,7 @@ def test_the_docs_answer_each_place_where_the_host_tests_for_our_name(wheels):
         and "/ascend_store/" not in path
     }
     assert places
-    assert {path for path in places if f"`{path}`" not in page} == set()
+    assert places - TESTS_FOR_OUR_NAME.keys() == set()
 
 
 def test_a_timeout_that_a_sibling_sets_for_itself_is_not_the_pools(engine, monkeypatch):
