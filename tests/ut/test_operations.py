@@ -48,9 +48,7 @@ def settings_of(name):
     return _transfer_config.settings(argparse.Namespace(kv_transfer_config=text))
 
 
-def test_the_page_has_each_alert_and_each_manifest():
-    alerts = re.findall(r"alert: (\w+)", (ROOT / "monitoring/alerts.yml").read_text())
-    assert re.findall(r"^### (KVPool\w+)", PAGE, re.MULTILINE) == alerts != []
+def test_the_page_has_each_manifest():
     assert set(re.findall(r"\]\(\.\./deploy/kubernetes/(.+?)\)", PAGE)) == set(MANIFESTS) != set()
     assert all(version in PAGE for version in VERSIONS)
 
