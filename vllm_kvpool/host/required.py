@@ -74,7 +74,7 @@ REQUIRED = (
         "is_kv_consumer is_kv_producer kv_connector kv_connector_extra_config "
         "kv_load_failure_policy kv_role",
     ),
-    Needs(_CONFIG, "ModelConfig", "architecture get_num_experts registry"),
+    Needs(_CONFIG, "ModelConfig", "architecture enforce_eager get_num_experts registry"),
     Needs(_CONFIG, "CacheConfig", "block_size cache_dtype enable_prefix_caching"),
     Needs(_CONFIG, "CompilationConfig", "cudagraph_mode static_forward_context"),
     Needs(_CONFIG, "DeviceConfig", "device_type"),

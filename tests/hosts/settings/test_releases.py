@@ -352,6 +352,7 @@ MAY_GO = {
     "non_causal recomputed_reqs _max_admission_blocks_per_request use_eagle attention_groups",
     "the switch of a feature": "hisparse_config enable_fault_tolerance",
     "it costs at most speed": "max_num_active_seqs max_num_inflight_kv_loads _peeked",
+    "it costs an idle engine's gauges, or a label of events": "input_queue kv_cache_event_metadata",
     "a checkpoint's own": "architectures auto_map compress_ratios index_topk",
     "Python's own": "__func__ __name__",
     "`manager_cls` chooses another branch": "kv_cache_specs",
