@@ -591,7 +591,10 @@ def test_zero_copy_with_sleep_mode_is_refused_on_a_host_with_no_hooks(direct, fa
         direct(GQA, sleep_mode=True)
 
 
-@pytest.mark.parametrize(("ascend", "allowed"), [("0.23.0", False), ("0.35.0rc1", True)])
+@pytest.mark.parametrize(
+    ("ascend", "allowed"),
+    [("0.23.0", False), ("0.27.1rc1", False), ("0.28.0rc1", True), ("0.35.0rc1", True)],
+)
 def test_the_backend_is_told_whether_it_may_start_a_transfer_engine(rank, ascend, allowed):
     context = rank(GQA, ascend=ascend).worker._store.backend.context
     assert context.allows_own_transfer_engine is allowed

@@ -35,7 +35,7 @@ class Context:
     serving: bool = True  # False in `kvpool`, which lends the store no memory
     enter_thread: Callable[[], None] = lambda: None  # selects the device on the calling thread
     # Whether vllm-ascend gives a store a Mooncake transfer engine of its own when
-    # ASCEND_GLOBAL_RESOURCE_CONFIG is set. In 0.23 that variable configures the shared engine.
+    # ASCEND_GLOBAL_RESOURCE_CONFIG is set. Before 0.28 it configures the shared engine.
     allows_own_transfer_engine: bool = True
     # Internal. What UCM's settings give in place of Mooncake's or Yuanrong's file, by its keys.
     ucm_settings: Mapping[str, Any] | None = None

@@ -58,7 +58,7 @@ HAS_CURRENT_CACHE_KINDS = _releases("0.35.0rc1")
 
 # `ASCEND_GLOBAL_RESOURCE_CONFIG` configures the process's shared Mooncake transfer engine. In later
 # releases it gives a store one of its own.
-HAS_ONE_TRANSFER_ENGINE = _releases("0.23.0", "0.23.0.post1")
+HAS_ONE_TRANSFER_ENGINE = _releases("0.23.0", "0.27.1rc1")
 # The built-in pool refuses a kv_consumer on a driver before HDK 26.1.
 CONSUMER_NEEDS_NEW_DRIVER = _releases("0.35.0rc1")
 

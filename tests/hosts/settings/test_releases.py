@@ -87,6 +87,7 @@ def mentions(path, text):
 
 STATE_SPLIT_PATCH = "patch/platform/patch_mamba_block_aligned_split.py"
 COORDINATOR = "patch/platform/patch_kv_cache_coordinator.py"
+MOONCAKE_BACKEND = "distributed/kv_transfer/kv_pool/ascend_store/backend/mooncake_backend.py"
 EVIDENCE = {
     "PARSES_TEXT_FLAGS": mentions("ascend_config.py", "TypeAdapter(bool)"),
     "HAS_SCHEDULER_SECTION": has_setting("scheduler_config"),
@@ -100,6 +101,9 @@ EVIDENCE = {
     "HAS_CURRENT_CACHE_KINDS": lambda release: (
         {"manager_cls", "dcp_sharded", "prefix_cacheable"}
         <= defined(release, "vllm/v1/kv_cache_interface.py", "KVCacheGroup")
+    ),
+    "HAS_ONE_TRANSFER_ENGINE": lambda release: (
+        "ASCEND_GLOBAL_RESOURCE_CONFIG" not in source(release, MOONCAKE_BACKEND)
     ),
     "CONSUMER_NEEDS_NEW_DRIVER": mentions(
         "distributed/kv_transfer/kv_pool/ascend_store/pool_worker.py", "requires HDK 26.1.0"
