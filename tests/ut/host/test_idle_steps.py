@@ -44,3 +44,10 @@ def test_it_takes_none_until_a_sleep_has_ended(engine):
 def test_it_takes_none_between_a_trainers_calls(engine):
     engine.weights.on_worker_call("send_bucket")
     assert not engine.scheduler.has_requests()
+
+
+@pytest.mark.parametrize("name", ["log_stats", "collect_stats"])
+@pytest.mark.parametrize("has_metrics", [False, True])
+def test_it_suits_a_served_engine_with_metrics_on_any_release(name, has_metrics):
+    core = SimpleNamespace(input_queue=Queue(), **{name: has_metrics})
+    assert idle_steps.StepWhenIdle.suits(core) is has_metrics

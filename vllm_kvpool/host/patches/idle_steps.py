@@ -24,7 +24,9 @@ class StepWhenIdle:
     @staticmethod
     def suits(engine_core: Any) -> bool:
         """It has metrics, and a loop of its own. Otherwise its caller takes the steps."""
-        return hasattr(engine_core, "input_queue") and bool(engine_core.log_stats)
+        before_035 = getattr(engine_core, "log_stats", False)
+        has_metrics = getattr(engine_core, "collect_stats", before_035)
+        return hasattr(engine_core, "input_queue") and bool(has_metrics)
 
     def has_requests(self, inner: Inner) -> bool:
         return inner() or (self._is_due and self._may_step())

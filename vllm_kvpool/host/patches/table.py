@@ -154,7 +154,7 @@ READS = {
     "KVCacheManager": "block_pool coordinator evict_blocks free get_block_ids",
     "KVCacheCoordinator": "block_pool find_longest_cache_hit single_type_managers",
     "BlockPool": "enable_caching evict_blocks free_blocks hash_block_size touch",
-    "EngineCore": "collective_rpc is_sleeping log_stats model_executor sleep",
+    "EngineCore": "collective_rpc is_sleeping log_stats|collect_stats model_executor sleep",
     "WorkerWrapperBase": "global_rank",
     "InputProcessor": "renderer vllm_config",
 }
