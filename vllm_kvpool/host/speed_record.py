@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from vllm_kvpool import runtime
+from vllm_kvpool.format.fingerprint import short_digest
 from vllm_kvpool.format.keys import digest
 from vllm_kvpool.host.fingerprint.records import records_folder
 
@@ -17,8 +18,9 @@ class SpeedRecord:
 
     def __init__(self, vllm_config: Any) -> None:
         model, parallel = vllm_config.model_config, vllm_config.parallel_config
+        hf_config = short_digest(model.hf_config.to_dict())  # its repr raises unless all is JSON
         kind_of_engine = (
-            *(model.model, model.hf_config, model.dtype, model.quantization, model.enforce_eager),
+            *(model.model, hf_config, model.dtype, model.quantization, model.enforce_eager),
             *(parallel.world_size, parallel.pipeline_parallel_size, parallel.data_parallel_size),
             vllm_config.device_config.device_type,
         )
