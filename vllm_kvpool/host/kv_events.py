@@ -18,6 +18,8 @@ def event_hashes(
 ) -> dict[int, EventHash]:
     """By index, for those of these blocks that end by `end_token`, and that vLLM has hashed."""
     hash_size = cache.block_pool.hash_block_size
+    if group.block_size % hash_size:  # a hybrid engine with no prefix cache may hash more coarsely
+        return {}
     hashes = BlockHashListWithBlockSize(request.block_hashes, hash_size, group.block_size)
     end = min(len(hashes), end_token // group.block_size)
     return {index: maybe_convert_block_hash(hashes[index]) for index in indexes if index < end}
