@@ -27,7 +27,7 @@ from vllm_kvpool.runtime import Deadline
 from vllm_kvpool.store.guarded import breaker
 from vllm_kvpool.store.guarded.breaker import StoreState
 from vllm_kvpool.store.open import Store
-from vllm_kvpool.store.retention.removal import remove_objects
+from vllm_kvpool.store.removal import remove_objects
 from vllm_kvpool.store.retention.terms import Retention
 from vllm_kvpool.store.view import Refusal
 

@@ -15,4 +15,5 @@ guarded/  the circuit breaker, and the blame for a read that fails
 calls.py  a thread and a deadline
 
 capabilities.py alone reads a backend's flags. jobs.py and chunks.py have what is moved.
+removal.py takes objects out of every tier.
 """

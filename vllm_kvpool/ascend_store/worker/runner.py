@@ -22,7 +22,7 @@ from vllm_kvpool.runtime import DaemonPool, Deadline
 from vllm_kvpool.store.chunks import Chunk, plan_chunks
 from vllm_kvpool.store.jobs import LoadJob, RemoveJob, Result, SaveJob
 from vllm_kvpool.store.open import Store
-from vllm_kvpool.store.retention.removal import run_removal
+from vllm_kvpool.store.removal import run_removal
 from vllm_kvpool.store.view import Refusal
 from vllm_kvpool.telemetry.metrics import JobFailure, Metric, Operation, Recorder
 
