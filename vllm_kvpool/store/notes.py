@@ -33,8 +33,8 @@ class Notes(msgspec.Struct):
     expires_ms: int | None = None  # when the first of a load's objects expires
     ignored_pin: bool = False
     tier: int = 0  # of a hit: the first that has its last block, and so as a rule all of it
-    earlier_tiers: Sequence[tuple[int, int]] = ()  # of a hit: up to which token, and which tier
-    by_tier: Sequence[TierNotes] = ()  # of a job on several tiers
+    earlier_tiers: Sequence[tuple[int, int]] = []  # of a hit: up to which token, and which tier
+    by_tier: Sequence[TierNotes] = []  # of a job on several tiers
     expiries: Mapping[int, int] = {}  # of a job, by block id, for the blocks with a time to live
 
     def add(self, other: "Notes") -> None:
