@@ -262,7 +262,7 @@ def test_a_removal_takes_every_copy_pinned_or_not_and_says_if_it_cannot(make_poo
     def remove(*keys):
         deadline = Deadline.after(4 * TIMEOUT_S)
         view = store.resolver(KeyPrefix(prefix), Retention(), deadline)
-        remove_objects(store, view, keys, deadline)
+        remove_objects(store, view, keys)
         return view.find([plain, other, expiring])
 
     assert remove(plain, expiring) == [Outcome.ABSENT, OK, Outcome.ABSENT]

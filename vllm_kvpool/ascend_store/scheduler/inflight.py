@@ -11,7 +11,7 @@ from vllm_kvpool.ascend_store.scheduler.held_blocks import HeldBlocks
 from vllm_kvpool.ascend_store.scheduler.request.explanation import Explanation
 from vllm_kvpool.ascend_store.scheduler.speeds import Speeds
 from vllm_kvpool.host.kv_cache import KVCache
-from vllm_kvpool.store.jobs import LoadJob, RemoveJob, Result, SaveJob
+from vllm_kvpool.store.jobs import LoadJob, Result, SaveJob
 from vllm_kvpool.store.notes import Notes
 from vllm_kvpool.telemetry.metrics import JobFailure, Metric, Recorder
 
@@ -42,12 +42,6 @@ class _Save:
     written_block_ids: set[int] = field(default_factory=set)
 
 
-@dataclass(slots=True)
-class Removal:
-    num_ranks_left: int
-    has_failed: bool = False
-
-
 class InflightJobs:
     """The jobs that some rank has yet to report. Each save holds its blocks until then.
 
@@ -71,15 +65,13 @@ class InflightJobs:
         self._job_ids = itertools.count()
         self._loads: dict[int, _Load] = {}  # by job id
         self._saves: dict[int, _Save] = {}  # by job id, oldest first
-        self._removals: dict[int, Removal] = {}  # by job id
-        self._unsent_removals: list[RemoveJob] = []
         self._unsent_loads: list[LoadJob] = []
         self._unsent_saves: list[SaveJob] = []
         self.unsent_votes: list[AdapterVote] = []  # the ranks count them
         self._num_held_recorded = 0
 
     def __len__(self) -> int:
-        return len(self._loads) + len(self._saves) + len(self._removals)
+        return len(self._loads) + len(self._saves)
 
     def frees_blocks_soon(self) -> bool:
         """Whether to wait for held blocks instead of preempting. Not behind a slow store."""
@@ -114,26 +106,14 @@ class InflightJobs:
         if self._events:
             self._events.follow(job, cursor.request)
 
-    def start_removal(self, job: RemoveJob) -> Removal:
-        """The result follows the ranks' reports."""
-        self._removals[job.id] = Removal(self._num_ranks)
-        self._unsent_removals.append(job)
-        return self._removals[job.id]
-
     def send_with(self, plan: Plan) -> None:
         """Put the jobs that have started since the last plan into this one."""
-        plan.loads = self._unsent_loads
-        plan.saves = self._unsent_saves
-        self._unsent_loads = []
-        self._unsent_saves = []
-        plan.removals, self._unsent_removals = self._unsent_removals, []
+        plan.loads, self._unsent_loads = self._unsent_loads, []
+        plan.saves, self._unsent_saves = self._unsent_saves, []
         plan.adapter_votes, self.unsent_votes = self.unsent_votes, []
 
     def on_result(self, result: Result) -> None:
         """Count one rank's report. The last rank's ends the job."""
-        if removal := self._removals.get(result.job_id):
-            self._on_removal_result(removal, result)
-            return
         job = self._loads.get(result.job_id) or self._saves[result.job_id]
         job.notes.add(result.notes)
         if job.num_ranks_left == 1:
@@ -185,12 +165,6 @@ class InflightJobs:
             self._recorder.record(Metric.DROPPED_SAVES, 1, save.failure)
             return
         self._recorder.record(Metric.SAVED_TOKENS, self._num_written_tokens(save))
-
-    def _on_removal_result(self, removal: Removal, result: Result) -> None:
-        removal.has_failed |= result.failure is not None
-        removal.num_ranks_left -= 1
-        if not removal.num_ranks_left:
-            del self._removals[result.job_id]
 
     def _num_written_tokens(self, save: _Save) -> int:
         """Counted in the group that wrote the most, since a window writes only some blocks."""

@@ -8,20 +8,18 @@ from vllm_kvpool.ascend_store.scheduler.events import Events
 from vllm_kvpool.ascend_store.scheduler.inflight import InflightJobs
 from vllm_kvpool.ascend_store.scheduler.lookup import Lookups
 from vllm_kvpool.ascend_store.scheduler.reach import Reach
+from vllm_kvpool.ascend_store.scheduler.removals import Removals
 from vllm_kvpool.ascend_store.scheduler.request.explanation import Explanation, why_hit_ended
 from vllm_kvpool.ascend_store.scheduler.request.fields import Fields, Intake
 from vllm_kvpool.ascend_store.scheduler.request.own_cache import OwnCache
-from vllm_kvpool.ascend_store.scheduler.request.tracked import TrackedRequest
 from vllm_kvpool.ascend_store.scheduler.request.tracker import Tracker
 from vllm_kvpool.ascend_store.scheduler.weights.checks import WAIT_S
 from vllm_kvpool.ascend_store.scheduler.weights.policy import WeightVersions
 from vllm_kvpool.ascend_store.scheduler.workers import Workers
 from vllm_kvpool.host.facts import Request
 from vllm_kvpool.host.frontend.fields import BAD, EXPLAIN, FORGET
-from vllm_kvpool.host.kv_cache import KVCache
 from vllm_kvpool.host.prefix_cache import PrefixCache
 from vllm_kvpool.runtime import Deadline
-from vllm_kvpool.store.jobs import GroupBlocks, RemoveJob
 from vllm_kvpool.telemetry.metrics import Reason
 
 Params = dict[str, Any]  # for a reply's `kv_transfer_params`
@@ -31,22 +29,24 @@ Params = dict[str, Any]  # for a reply's `kv_transfer_params`
 class PoolAccess:
     """The parts of the scheduler side that reach the pool. Each `yield` waits for a step."""
 
-    cache: KVCache
     requests: Tracker
     weights: WeightVersions
     workers: Workers
     reach: Reach
     lookups: Lookups
     inflight: InflightJobs
+    removals: Removals
     events: Events
 
     def look_up(self, request: Request) -> Generator[None, None, tuple[int, Reason]]:
         """The tokens that the pool alone has, and why no more."""
         yield from self._await_keys()
         lookup = self.reach.new_lookup(self.requests.read(request))
-        while not self.lookups.poll(lookup, num_local_tokens=0):
-            yield
-        self.lookups.cancel(lookup)
+        try:
+            while not self.lookups.poll(lookup, num_local_tokens=0):
+                yield
+        finally:  # also if its client has gone
+            self.lookups.cancel(lookup)
         self.events.on_lookup_ended(request, lookup)
         num_tokens = lookup.num_hit_tokens
         return num_tokens, why_hit_ended(lookup, num_tokens, self.weights.why_apart)
@@ -59,12 +59,14 @@ class PoolAccess:
             return self.weights.why_apart or "bypassed"
         if why_unusable == "worker":
             return "lookup_timeout"
-        job = self._removal(tracked, start_token)
-        removal = self.inflight.start_removal(job)
-        self.events.follow(job, request)
+        job_id = self.inflight.new_job_id()
+        removal = self.removals.start(job_id, tracked.identity, self.reach.rule, start_token)
+        self.events.follow(removal.job, request)
         while removal.num_ranks_left:
             yield
-        return "store_down" if removal.has_failed else None
+        if removal.failure in ("adapter", "weights"):  # a rank could not name the objects
+            return "bypassed"
+        return "store_down" if removal.failure else None
 
     def _await_keys(self) -> Iterator[None]:
         while self.workers.awaits_hellos:
@@ -72,23 +74,6 @@ class PoolAccess:
         deadline = Deadline.after(WAIT_S)  # an engine that sleeps checks no weights
         while self.workers.awaits_weights(is_handoff=False) and not deadline.has_passed:
             yield
-
-    def _removal(self, tracked: TrackedRequest, start_token: int) -> RemoveJob:
-        """With the prompt's tail, which another engine may have saved."""
-        cache, identity, rule = self.cache, tracked.identity, self.reach.rule
-        start_token = max(0, start_token - rule.lookahead)  # draft KV depends on what follows
-        end_token = min(identity.prompt_end, identity.num_known_tokens)
-        if not rule.allows_tails:
-            end_token = cache.align_down(end_token)
-        groups = []
-        for group in cache.groups if start_token < end_token else ():
-            size = group.block_size
-            usable = cache.usable_blocks(group, cache.align_down(start_token), end_token)
-            indexes = [index for index in usable if (index + 1) * size > start_token]
-            hashes = identity.chain.select(size, indexes, end_token)
-            groups.append(GroupBlocks(group.number, indexes, [0] * len(indexes), hashes))
-        job_id = self.inflight.new_job_id()
-        return RemoveJob(job_id, groups, end_token, 0, identity.adapter, identity.retention)
 
 
 class Operations:

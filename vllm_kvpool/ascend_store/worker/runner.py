@@ -59,6 +59,7 @@ class Transfers:
         self._loading_ids: set[int] = set()  # of the jobs on load threads; changes are atomic
         self.load_threads = DaemonPool("load", LOAD_THREADS, device.enter_thread)
         self.save_threads = DaemonPool("save", SAVE_THREADS, device.enter_thread)
+        self._remove_threads = DaemonPool("removal", 1, device.enter_thread)
 
     def load(self, job: LoadJob, prefix: KeyPrefix, fence: Fence) -> None:
         load = partial(self._load_in_turn, job, prefix, self._new_deadline())
@@ -69,9 +70,10 @@ class Transfers:
         self.save_threads.submit(partial(self._run, job.id, fence, save))
 
     def remove(self, job: RemoveJob, prefix: KeyPrefix, fence: Fence) -> None:
-        """On the thread of the saves, so that no earlier one brings an object back."""
-        remove = partial(run_removal, self._store, job, self._layouts, prefix, self._new_deadline())
-        self.save_threads.submit(partial(self._run, job.id, fence, remove))
+        """After the saves so far, so that none brings an object back, and beside later ones."""
+        remove = partial(run_removal, self._store, job, self._layouts, prefix)
+        run = partial(self._run, job.id, fence, remove)
+        self.save_threads.submit(partial(self._remove_threads.submit, run))
 
     def use_layouts(self, layouts: Sequence[ObjectLayout]) -> None:
         """The KV cache has other tensors of the same kind. No job is running."""
@@ -82,6 +84,7 @@ class Transfers:
         """Let the threads end after the jobs so far. Does not wait."""
         self.load_threads.close()
         self.save_threads.close()
+        self._remove_threads.close()
 
     def _new_deadline(self) -> Deadline:
         return Deadline.after(self._store.backend.context.transfer_timeout_s)

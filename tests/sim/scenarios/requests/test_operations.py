@@ -1,9 +1,11 @@
 """A client can ask whether a prompt is stored, and remove it, and neither runs the model."""
 
 from collections import defaultdict
+from unittest import mock
 
 from testkit.sim.model import PREFILL, Ask, Model, tokens
 from tests.sim.scenarios.support import HYBRIDS, PROMPT, Gate, always, each, hit, keys_at, pair
+from vllm_kvpool.host.weights.adapters import Adapters
 from vllm_kvpool.sizes import cdiv
 
 LOOKUP, FORGET = {"kvpool_op": "lookup"}, {"kvpool_op": "forget"}
@@ -77,6 +79,52 @@ def test_a_removal_follows_the_saves_that_are_under_way(world):
     world.settle()
     assert (said(reply), bool(world.store.puts)) == ((0, 0, "not_stored"), True)
     assert not world.store.sizes
+
+
+def test_a_removal_has_its_own_time_after_a_save_that_took_all_of_its(plain_world):
+    world, engine = plain_world, plain_world.start()
+    world.serve(engine, OWN)
+    own_keys = set(world.store.sizes)
+    world.store.fault = lambda operation, *_: {"put": "hang", "remove": "slow"}.get(operation)
+    world.step_s, other = 0.01, engine.add(Ask(tokens(1, 9)))
+    world.until(lambda: other.ended)
+    assert answer(world, engine, FORGET) == (0, 0, "not_stored")
+    assert own_keys.isdisjoint(world.store.sizes)
+
+
+def test_a_slow_removal_holds_up_no_save(plain_world):
+    world, engine = plain_world, plain_world.start()
+    world.serve(engine, OWN)
+    own_keys, gate = set(world.store.sizes), Gate(world, "remove")
+    world.step_s, reply = 0.05, send(engine, FORGET)
+    world.until(lambda: gate.waiting)
+    engine.add(Ask(tokens(1, 9)))
+    world.tick(20)
+    assert world.store.sizes.keys() > own_keys
+    gate.opened.update(engine.ranks)
+    world.settle()
+    assert said(reply) == (0, 0, "not_stored")
+
+
+@each("backend", ["file", ["memory", "file"]], ids=["alone", "as a tier"])
+def test_a_removal_is_not_confirmed_while_a_late_put_can_bring_the_prompt_back(
+    plain_world, backend
+):
+    world, engine = plain_world, plain_world.start(options={"backend": backend})
+    gate, first = Gate(world, "put"), engine.add(OWN)
+    world.until(lambda: first.ended)
+    assert answer(world, engine, FORGET)[2] == "store_down"
+    gate.opened.update(engine.ranks)
+    world.until(lambda: world.store.sizes)
+    world.settle()
+    assert answer(world, engine, FORGET) == (0, 0, "not_stored")
+    assert not world.store.sizes
+
+
+def test_a_removal_under_an_adapter_that_bypasses_the_pool_does_not_blame_the_store(plain_world):
+    world, engine = plain_world, plain_world.start()
+    with mock.patch.object(Adapters, "digest", return_value=None):  # as before its first request
+        assert answer(world, engine, FORGET, lora="a")[2] == "bypassed"
 
 
 @each("fault", ["fail", "hang"])
