@@ -3,6 +3,7 @@
 A lookup or a job sees the store through a `StoreView` (view.py), which these add to:
 
 retention/   erasure and pins
+trail.py     notes each tier's part in a job
 replicas.py  has a host read once what several of its ranks load
 tiers.py     fills each tier that lacks an object
 recency.py   keeps a prefix in order of eviction, where a store does not

@@ -41,7 +41,7 @@ class Call(NamedTuple):
         if deadline.wait_for(self.future) and not self.future.cancelled():
             return self.future.result()
         self.future.cancel()  # which works only if the call is still waiting for a thread
-        self.flight.is_given_up = True
+        self.flight.is_counted_late = True
         self.on_timeout(deadline.at - self.flight.started_at)
         return [Outcome.ABANDONED] * self.num_keys
 

@@ -20,9 +20,10 @@ class Flight:
         self.started_at = runtime.now()
         self.due = Deadline(self.started_at + timeout_s)
         self.error = ""  # what the backend has said of this call's failure
+        self.is_counted_late = False  # by one who waited for it, so its end is not counted again
+        # For `Blame`, of a read:
         self.is_retry = False  # it is reading one key alone, which has failed before
-        self.is_written_off = False
-        self.is_given_up = False  # by one who waited for it, and has counted the timeout
+        self.is_written_off = False  # its keys have been judged, by a hang or by its answer
 
 
 class Lane:

@@ -11,8 +11,8 @@ from vllm_kvpool.format.keys import KeyPrefix, tagged_prefix
 from vllm_kvpool.runtime import Deadline
 from vllm_kvpool.store.capabilities import Capabilities
 from vllm_kvpool.store.guarded.breaker import StoreState
+from vllm_kvpool.store.guarded.failures import TierFailures
 from vllm_kvpool.store.guarded.store import GuardedStore
-from vllm_kvpool.store.guarded.tier_failures import TierFailures
 from vllm_kvpool.store.recency import RecencyLayer, RecentPrefixes
 from vllm_kvpool.store.replicas import ReplicaLayer
 from vllm_kvpool.store.resolve.older import MigratingResolver
@@ -53,10 +53,12 @@ class Store(GuardedStore):
         super().__init__(backend, recorder)
         self._seat = seat
         self._joined = backend if isinstance(backend, Tiers) else None
-        self.tiers: Sequence[GuardedStore] = self._joined.stores if self._joined else [self]
-        for tier in self.tiers if self._joined else ():
-            tier.tier_failures = TierFailures(tier.backend, recorder)
-        self.trails = self._joined.trails if self._joined else Trails(1)
+        self.tiers: Sequence[GuardedStore] = [self]
+        self.trails = Trails(1)
+        if self._joined:
+            self.tiers, self.trails = self._joined.stores, self._joined.trails
+            for tier in self.tiers:
+                tier.failures = TierFailures(tier.backend, recorder)
         self.erasures = Erasures(self.tiers)
         self._recent = RecentPrefixes()
 

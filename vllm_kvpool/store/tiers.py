@@ -25,7 +25,8 @@ from vllm_kvpool.store.guarded.breaker import StoreState
 from vllm_kvpool.store.guarded.probe import SCRATCH_BYTES
 from vllm_kvpool.store.guarded.store import GuardedStore
 from vllm_kvpool.store.jobs import Job
-from vllm_kvpool.store.trail import LACKING, Trails
+from vllm_kvpool.store.outcomes import LACKING
+from vllm_kvpool.store.trail import Trails
 from vllm_kvpool.store.view import Layer, Move, Moved, StoreView
 from vllm_kvpool.telemetry.metrics import Operation
 
@@ -117,7 +118,7 @@ class _Tier:
             half_s = self.store.calls.timeout(operation).seconds / 2  # the rest is for the call
             lease = self.store.take_buffer(operation, num_bytes, min(wait_s, half_s))
             if lease is None and wait_s == math.inf:  # any other call is made only if there is room
-                self.store.report_tier_failure(operation, _NO_BUFFER)
+                self.store.failures.count(operation, ["timeout"], _NO_BUFFER)
         try:
             yield lease, lease.carve(map(len, buffers)) if lease else []
         finally:

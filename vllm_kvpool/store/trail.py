@@ -13,9 +13,8 @@ from vllm_kvpool.backends.outcome import Outcome
 from vllm_kvpool.store.chunks import Chunk, keys_of
 from vllm_kvpool.store.jobs import Job
 from vllm_kvpool.store.notes import TierNotes
+from vllm_kvpool.store.outcomes import LACKING
 from vllm_kvpool.store.view import Layer, Move, Moved, StoreView
-
-LACKING = (Outcome.ABSENT, Outcome.DAMAGED)
 
 
 class Sighting(NamedTuple):

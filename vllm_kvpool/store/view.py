@@ -13,9 +13,8 @@ from vllm_kvpool.store.chunks import Chunk
 from vllm_kvpool.store.guarded.store import GuardedStore
 from vllm_kvpool.store.jobs import Job, Result
 from vllm_kvpool.store.notes import Notes
+from vllm_kvpool.store.outcomes import ANSWERS
 from vllm_kvpool.telemetry.metrics import JobFailure
-
-ANSWERS = frozenset((Outcome.OK, Outcome.ABSENT, Outcome.DAMAGED))  # any other is a fault
 
 Move = Callable[[Sequence[Chunk]], Result]
 """The runner's: moves these objects between KV memory and the store."""

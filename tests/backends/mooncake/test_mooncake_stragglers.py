@@ -26,6 +26,6 @@ def test_a_sweep_removes_a_late_put_and_spares_later_requests(mooncake, rank, mo
     for prompt in kept:
         rank.save(prompt)
 
-    with closing(sweeper.Sweeper(rank.store, rank.recorder, rank.store.erasures)):
+    with closing(sweeper.Sweeper(rank.store, rank.store.erasures)):
         eventually(lambda: late.isdisjoint(master.keys()))
     assert all(map(rank.hits, kept))

@@ -13,7 +13,6 @@ from vllm_kvpool.runtime import wall_ms
 from vllm_kvpool.store.jobs import LoadJob, SaveJob
 from vllm_kvpool.store.notes import Notes
 from vllm_kvpool.store.retention import sweeper
-from vllm_kvpool.telemetry.metrics import Recorder
 
 FOLDER = "some/prefix/kvpool-v1"
 BLOCKS, OBJECTS = 60, 120
@@ -134,7 +133,7 @@ def test_an_erasure_lists_no_other_tenants_objects(bucket, listed, new_host, mon
     assert bucket.versions() == bucket.names()
     assert put(direct, late) == [OK] * 4
     monkeypatch.setattr(sweeper, "EVERY_S", 0.05)
-    sweeps = sweeper.Sweeper(rank.store, Recorder(), rank.store.erasures)
+    sweeps = sweeper.Sweeper(rank.store, rank.store.erasures)
     try:
         eventually(lambda: OK not in direct.exists(late))
     finally:

@@ -117,7 +117,7 @@ def test_a_put_that_finds_no_buffer_is_counted(rank, shared, warnings, monkeypat
 def test_a_sweep_that_fails_is_counted(pool, rank, shared, monkeypatch):
     monkeypatch.setattr(sweeper, "EVERY_S", 0.01)
     shared.before["remove_expired"] = lambda _: 1 / 0
-    pool.callback(sweeper.Sweeper(rank.store.tiers[1], rank.recorder).close)
+    pool.callback(sweeper.Sweeper(rank.store.tiers[1]).close)
     eventually(lambda: "tier_failures|other|remove" in failures(rank))
 
 

@@ -145,7 +145,7 @@ class SetUp:
         for tier in self.store.tiers:
             fullness = Fullness(tier, self.recorder, tells_usage=self.rank == 0)
             runtime.start_thread("fullness", fullness.record)  # for the engine's first step
-            self._sweepers.append(Sweeper(tier, self.recorder, erasures, fullness.record))
+            self._sweepers.append(Sweeper(tier, erasures, fullness.record))
 
     def _build_layouts(self, **checks: OrderCheck) -> list[tuple[ObjectLayout, Band]]:
         config, caches = self._vllm_config, self._caches

@@ -17,7 +17,7 @@ from vllm_kvpool.cli.copy.listing import Page, keys_of, lacking
 from vllm_kvpool.format import header, keys, seal
 from vllm_kvpool.runtime import wall_ms, wall_ns
 from vllm_kvpool.settings.options import Options
-from vllm_kvpool.store.view import ANSWERS
+from vllm_kvpool.store.outcomes import ANSWERS
 
 BATCH_BYTES = 8 << 20  # or one object. Each call must end within the transfer timeout
 

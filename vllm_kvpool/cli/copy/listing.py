@@ -8,8 +8,8 @@ from vllm_kvpool.backends import Backend, Outcome
 from vllm_kvpool.backends.optional import DatedEntry
 from vllm_kvpool.cli._store import CommandStore
 from vllm_kvpool.format import keys
+from vllm_kvpool.store.outcomes import ANSWERS
 from vllm_kvpool.store.retention.erasure import salt_prefixes, salt_tag_of
-from vllm_kvpool.store.view import ANSWERS
 
 Page = list[DatedEntry]
 

@@ -7,9 +7,9 @@ from vllm_kvpool import runtime
 from vllm_kvpool.backends.base import Backend
 from vllm_kvpool.backends.outcome import Outcome
 from vllm_kvpool.logs import ThrottledWarnings
-from vllm_kvpool.store.guarded.probe import SICK
 from vllm_kvpool.store.guarded.unreadable import UnreadableKeys
 from vllm_kvpool.store.lanes import Flight, Lane
+from vllm_kvpool.store.outcomes import FAULTS
 
 Judged = Sequence[Outcome | None]  # None for a key of which a call says nothing
 
@@ -61,7 +61,7 @@ class Blame:
 
     def on_read(self, flight: Flight, outcomes: Judged, reason: str) -> None:
         keys = flight.keys
-        failed = [] if set(outcomes).isdisjoint(SICK) else _having(keys, outcomes, SICK)
+        failed = [] if set(outcomes).isdisjoint(FAULTS) else _having(keys, outcomes, FAULTS)
         with self._lock:
             was_written_off, flight.is_written_off = flight.is_written_off, True
             if self.unreadable.suspects(keys):

@@ -14,6 +14,7 @@ from vllm_kvpool.backends.zero_copy import ZeroCopyBackend
 from vllm_kvpool.device.device import Device
 from vllm_kvpool.device.patterns import WrongBytes, expect_bytes, pattern
 from vllm_kvpool.runtime import NEVER, DaemonPool, Deadline
+from vllm_kvpool.store.outcomes import FAULTS
 
 logger = logging.getLogger("vllm.kvpool")
 
@@ -23,7 +24,6 @@ SCRATCH_BYTES = 2 * TEST_OBJECT_BYTES  # for a test put and a test get
 SELF_TEST_WRITE_SHARE = 0.2
 TRIES = 3  # failures in a row that fail the probe. One timeout does too
 MAX_HUNG_READS = 3  # past which the probe waits for those, so a hung store collects no threads
-SICK = (Outcome.ABANDONED, Outcome.FAILED, Outcome.FULL)
 
 
 def new_test_key(rank: int) -> str:
@@ -169,7 +169,7 @@ class Probe:
     def _read_one(self, operation: str, call: Callable[[], list[Outcome]]) -> Outcome:
         self._backend.last_error = ""
         (outcome,) = call()
-        if outcome in SICK:
+        if outcome in FAULTS:
             raise OSError(self._backend.last_error or f"{operation}: {outcome.value}")
         return outcome
 

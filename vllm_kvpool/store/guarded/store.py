@@ -18,16 +18,16 @@ from vllm_kvpool.store.calls import MAX_CALLS, Call, Calls
 from vllm_kvpool.store.capabilities import Capabilities, check_flags
 from vllm_kvpool.store.guarded.blame import Blame, Judged
 from vllm_kvpool.store.guarded.breaker import STRIKES_PER_TIMEOUT, Breaker, StoreState
-from vllm_kvpool.store.guarded.probe import SICK, TEST_OBJECT_BYTES, Probe, Scratch
-from vllm_kvpool.store.guarded.tier_failures import TierFailures
+from vllm_kvpool.store.guarded.failures import Failures
+from vllm_kvpool.store.guarded.probe import TEST_OBJECT_BYTES, Probe, Scratch
 from vllm_kvpool.store.lanes import Flight
+from vllm_kvpool.store.outcomes import ANSWERS, FAULTS
 from vllm_kvpool.telemetry.metrics import Metric, Operation, Recorder
 
 T = TypeVar("T")
 
 CLOSE_S = 2.0  # how long `close` waits for the backend
-_ANSWERS = {Outcome.OK, Outcome.ABSENT, Outcome.DAMAGED}
-_WORST_FIRST = (*SICK, Outcome.DAMAGED, Outcome.ABSENT)
+_WORST_FIRST = (*FAULTS, Outcome.DAMAGED, Outcome.ABSENT)
 
 
 class _Batch(NamedTuple):
@@ -60,7 +60,7 @@ class GuardedStore:
         self.calls = Calls(backend)
         self.blame = Blame(backend, self.calls.lanes["get"], partial(self._on_failure, "get"))
         self.latest_failure = ""  # of any call, for a command that makes few
-        self.tier_failures: TierFailures | None = None  # if this is one of several tiers
+        self.failures = Failures(recorder)
         self._recorder = recorder
         self._probe = Probe(backend)
         self._breaker = Breaker(backend.describe, self._find_failure)
@@ -153,10 +153,6 @@ class GuardedStore:
         if lease is None and self._buffers.is_exhausted(num_bytes, for_save=for_save):
             self._on_failure(operation, _no_buffers("saves" if for_save else "loads"))
         return lease
-
-    def report_tier_failure(self, operation: Operation, reason: str) -> None:
-        if self.tier_failures:
-            self.tier_failures.count_and_log(operation, reason)
 
     # Batches.
 
@@ -275,8 +271,7 @@ class GuardedStore:
         if operation in ("remove", "touch"):  # of which the breaker says nothing
             message = f"kvpool skips every {operation}: {_no_threads(operation)}"
             self._warnings.warn(operation, f"{message} ({self.backend.describe()})")
-        self._record(Metric.FAILURES, 1, operation, "timeout")
-        self.report_tier_failure(operation, _no_threads(operation))
+        self.failures.count(operation, ["timeout"], _no_threads(operation))
         self._on_failure(operation, _no_threads(operation))
         return False
 
@@ -325,23 +320,20 @@ class GuardedStore:
         is_in_time = took_s <= self.calls.timeout(operation).seconds  # else it counts as a timeout
         if any(judged) and is_in_time:
             self._on_answer(operation, batch.keys, list(filter(None, judged)), reason)
-        elif not (is_in_time or flight.is_given_up):
-            self.report_tier_failure(operation, f"it took {took_s:.1f} s")
+        elif not (is_in_time or flight.is_counted_late):
+            self.failures.count(operation, ["timeout"], f"it took {took_s:.1f} s")
         return outcomes
 
     def _on_answer(
         self, operation: Operation, keys: Sequence[str], outcomes: list[Outcome], reason: str
     ) -> None:
         seen = set(outcomes)
-        unexpected = seen - ({Outcome.OK} if operation in ("get", "put") else _ANSWERS)
-        for outcome in unexpected:
-            self._record(Metric.FAILURES, 1, operation, outcome.value)
-        if unexpected and (operation, unexpected) != ("get", {Outcome.ABSENT}):  # a tier's miss
-            self.report_tier_failure(operation, reason)
+        if unexpected := seen - ({Outcome.OK} if operation in ("get", "put") else ANSWERS):
+            self.failures.count(operation, [outcome.value for outcome in unexpected], reason)
         if operation == "get" and Outcome.OK in seen:
             self._reads_are_in_doubt = False
             self._num_good_reads += 1
-        if Outcome.OK in seen or seen.isdisjoint(SICK):
+        if Outcome.OK in seen or seen.isdisjoint(FAULTS):
             self._breaker.on_success(operation)
         elif operation == "put" and Outcome.FULL not in seen and keys[0] == self._unwritable_key:
             # One object that fails again says nothing new of the store.
@@ -353,8 +345,7 @@ class GuardedStore:
             self._on_failure(operation, reason)
 
     def _on_timeout(self, operation: Operation, waited_s: float) -> None:
-        self._record(Metric.FAILURES, 1, operation, "timeout")
-        self.report_tier_failure(operation, f"no answer in {waited_s:.1f} s")
+        self.failures.count(operation, ["timeout"], f"no answer in {waited_s:.1f} s")
         # A call that had little time was cut short by its job's deadline, not by the store.
         enough_s = self.calls.timeout(operation).seconds / 2
         if operation == "get":  # the job's other calls may hang too, and it will not wait for them

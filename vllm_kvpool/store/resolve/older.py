@@ -20,9 +20,10 @@ from vllm_kvpool.runtime import NEVER, Deadline
 from vllm_kvpool.store.chunks import Chunk
 from vllm_kvpool.store.guarded.store import GuardedStore
 from vllm_kvpool.store.jobs import Job
+from vllm_kvpool.store.outcomes import ANSWERS
 from vllm_kvpool.store.resolve.resolver import Copy, Resolver, State, with_expiry
 from vllm_kvpool.store.retention.terms import Retention
-from vllm_kvpool.store.view import ANSWERS, Move, Moved, Refusal
+from vllm_kvpool.store.view import Move, Moved, Refusal
 
 
 class MigratingResolver(Resolver):

@@ -16,8 +16,9 @@ from vllm_kvpool.sizes import cdiv
 from vllm_kvpool.store.chunks import Chunk, keys_of
 from vllm_kvpool.store.guarded.store import GuardedStore
 from vllm_kvpool.store.jobs import Job, Result
+from vllm_kvpool.store.outcomes import ANSWERS, LACKING
 from vllm_kvpool.store.resolve.runs import survey
-from vllm_kvpool.store.view import ANSWERS, Move, Moved, PlainView, Refusal
+from vllm_kvpool.store.view import Move, Moved, PlainView, Refusal
 
 
 class State(IntEnum):
@@ -126,7 +127,7 @@ class Resolver(PlainView):
         resolved: list[Chunk] = []
         for whole in chunks:
             found = self._store.exists(whole.pending_keys).wait(self._deadline)
-            lacking = whole.keeping(said in (Outcome.ABSENT, Outcome.DAMAGED) for said in found)
+            lacking = whole.keeping(said in LACKING for said in found)
             copies = {}
             with suppress(Refusal):  # the blocks before the first copy can still be read
                 copies = self.resolve(lacking.pending_keys, self._deadline)

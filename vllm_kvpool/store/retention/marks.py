@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from vllm_kvpool.backends.expiry import expiring_key
 from vllm_kvpool.backends.optional import MARK_LIFE_MS, MARK_PREFIX
 from vllm_kvpool.backends.outcome import Outcome
+from vllm_kvpool.store.outcomes import ANSWERS
 
 PREFIX = MARK_PREFIX
 ANY_SALT = "any"  # in place of a salt tag, names the mark of the latest erasure of all
 NUM_DIGITS = 11
 _DIGITS = "0123456789abcdef"
-_ANSWERS = {Outcome.OK, Outcome.ABSENT, Outcome.DAMAGED}
 
 # A store's `expiries` if it keeps them, and otherwise its `exists`.
 Ask = Callable[[list[str]], Sequence[int | Outcome]]
@@ -47,7 +47,7 @@ def read_marks(salt_tags: Sequence[str], ask: Ask, *, keeps_expiry: bool) -> lis
         elif answer is Outcome.ABSENT:
             times.append(0)
         else:
-            times.append(_follow_digits(tag, ask) if answer in _ANSWERS else None)
+            times.append(_follow_digits(tag, ask) if answer in ANSWERS else None)
     return times
 
 
@@ -55,7 +55,7 @@ def _follow_digits(salt_tag: str, ask: Ask) -> int | None:
     digits = ""
     while len(digits) < NUM_DIGITS:
         answers = ask([_digits_key(salt_tag, digits + digit) for digit in _DIGITS])
-        if not _ANSWERS.issuperset(answers):
+        if not ANSWERS.issuperset(answers):
             return None
         found = [d for d, said in zip(_DIGITS, answers, strict=True) if said is not Outcome.ABSENT]
         digits += max(found, default="0")  # if a key is lost, all readers still agree

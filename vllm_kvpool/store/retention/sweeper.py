@@ -17,7 +17,6 @@ from vllm_kvpool.store.retention.erasure import (
     salt_prefixes,
     salt_tag_of,
 )
-from vllm_kvpool.telemetry.metrics import Metric, Recorder
 
 EVERY_S = 15.0
 # An expired object stays this long, unread, so that a lookup can still tell why it misses.
@@ -38,13 +37,11 @@ class Sweeper:
     def __init__(
         self,
         tier: GuardedStore,
-        recorder: Recorder,
         erasures: Erasures | None = None,
         measure: Callable[[], None] = lambda: None,
     ) -> None:
         self._measure = measure
         self._tier = tier
-        self._recorder = recorder
         self._erased = erasures and _ErasedObjects(tier, erasures)
         self._warnings = ThrottledWarnings()
         self._periodic = runtime.Periodic("sweeper", EVERY_S, self._sweep)
@@ -71,9 +68,7 @@ class Sweeper:
         try:
             step()
         except Exception as error:
-            self._recorder.record(Metric.FAILURES, 1, "remove", "failed")
-            if self._tier.tier_failures:
-                self._tier.tier_failures.count("remove")
+            self._tier.failures.count("remove", ["failed"])
             failure = self._tier.calls.describe_failure(what, repr(error))
             self._warnings.warn(what, f"kvpool will try again, since {failure}")
 

@@ -82,7 +82,7 @@ def sweep(monkeypatch):
 
         def start(rank):
             for tier in rank.store.tiers:
-                stack.callback(sweeper.Sweeper(tier, rank.recorder, rank.store.erasures).close)
+                stack.callback(sweeper.Sweeper(tier, rank.store.erasures).close)
 
         yield start
 

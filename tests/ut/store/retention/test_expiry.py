@@ -146,7 +146,7 @@ def test_the_sweepers_remove_what_has_expired_from_each_tier(pool, two_hours_pas
     for name, expires_ms in enumerate([in_an_hour(), later_ms, None]):
         rank.save(Prompt(name, expires_ms=expires_ms))
     for store in rank.store.tiers:
-        pool.callback(sweeper.Sweeper(store, rank.recorder).close)
+        pool.callback(sweeper.Sweeper(store).close)
     two_hours_pass()
     eventually(lambda: expiries(pool) == {later_ms, None})
     assert [rank.hits(Prompt(name)) for name in range(3)] == [False, True, True]
