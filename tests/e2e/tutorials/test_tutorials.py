@@ -56,6 +56,21 @@ def test_first_pool(rig, gqa):
     assert not page.blocks
 
 
+def test_agents(rig, gqa):
+    page, host = Page("agents.md"), Host(rig, gqa.model)
+    page.serve(host, 8000)
+    output = page.run(host)  # which shows a hit past the first prompt
+
+    messages = []
+    for question in ("Count from 1 to 500", "Go on"):
+        messages.append({"role": "user", "content": question})
+        body = {"model": gqa.model, "messages": messages, "temperature": 0}
+        reply = gqa.post("/v1/chat/completions", body | {"min_tokens": 300, "max_tokens": 300})
+        messages.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"]})
+    assert output.split()[:8] == messages[-1]["content"].split()[:8]
+    assert not page.blocks
+
+
 def test_tenants(rig, gqa):
     page, host = Page("tenants.md"), Host(rig, gqa.model)
     page.run(host)

@@ -30,7 +30,7 @@ _WARNINGS: dict[LookupFailure, str] = {
 
 
 class LookupState(Enum):
-    """The life cycle of a lookup, which docs/architecture.md draws."""
+    """A lookup lasts until its request gets blocks, which it does in one of the last two."""
 
     TO_ASK = auto()  # its next query goes out when there is room for it
     ASKED = auto()  # a query is out

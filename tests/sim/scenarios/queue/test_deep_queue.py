@@ -43,7 +43,7 @@ def test_a_step_asks_about_few_requests_however_many_wait(world, is_warm):
     counts = count_questions(world, engine)
     world.settle()
     assert [reply.cached for reply in replies] == [8 * is_warm] * 100
-    goes_through_all = facts.is_batch_job_scheduler(engine.scheduler)  # see docs/architecture.md
+    goes_through_all = facts.is_batch_job_scheduler(engine.scheduler)  # see AdmissionWindow
     assert max(counts) <= (100 + SLOTS if goes_through_all else 20)
 
 

@@ -16,7 +16,11 @@ from vllm_kvpool.telemetry.metrics import Reason, Recorder
 
 
 class Phase(Enum):
-    """The life cycle of a request, which docs/architecture.md draws."""
+    """A request goes down this list, past LOADING if it has no hit, to one of the last two.
+
+    A preemption takes it back to WAITING, and it can finish or be aborted in any phase. It saves
+    as it goes while RUNNING. While RUNNING_UNVERIFIED, it saves only once it has finished.
+    """
 
     WAITING = auto()  # it has no blocks: it is new, or vLLM has asked again after a preemption
     LOADING = auto()  # it got blocks for a load, which may have ended or failed, and has not run
