@@ -4,6 +4,5 @@ terms.py    that value
 layer.py    keeps each job to it
 marks.py    the keys by which `kvpool clear --salt` says when it erased a salt
 erasure.py  reads those marks
-removal.py  removes one prompt, for `kvpool_op: forget`
 sweeper.py  removes what has expired, what was erased, and what lies under no key
 """
