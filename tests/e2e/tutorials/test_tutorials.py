@@ -65,7 +65,7 @@ def test_agents(rig, gqa):
     for question in ("Count from 1 to 500", "Go on"):
         messages.append({"role": "user", "content": question})
         body = {"model": gqa.model, "messages": messages, "temperature": 0}
-        reply = gqa.post("/v1/chat/completions", body | {"min_tokens": 300, "max_tokens": 300})
+        reply = gqa.post("/v1/chat/completions", body | {"min_tokens": 200, "max_tokens": 200})
         messages.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"]})
     assert output.split()[:8] == messages[-1]["content"].split()[:8]
     assert not page.blocks
