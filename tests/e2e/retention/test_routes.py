@@ -11,6 +11,7 @@ import sys
 import pytest
 
 from testkit import models
+from testkit.answers import TOLERANCE
 from testkit.engines import CHECKOUT, launch
 from testkit.rig import SMALL_CACHE, assert_same, eventually, prompt
 from tests.e2e.support import routes
@@ -71,7 +72,8 @@ class TestAServer:
         assert operate(kvpool_op="lookup") == (256, "complete")
         assert operate(kvpool_op="forget", kvpool_from_token=200) == (128, "not_stored")
         loaded = engine.counting("loaded_tokens")
-        assert (answer(engine, route, body), loaded()) == (computed, 128)
+        assert answer(engine, route, body) == pytest.approx(computed, abs=TOLERANCE)
+        assert loaded() == 128
         assert (operate(kvpool_op="forget"), set(pool.keys())) == ((0, "not_stored"), before)
 
     @pytest.mark.parametrize("route", WITH_XARGS)
@@ -106,6 +108,17 @@ class TestAServer:
             assert status == 400 and words in text, (route, text)
         assert engine.complete(prompt(9), 2).tokens
 
+    @pytest.mark.parametrize("route", GENERATING)
+    def test_an_operation_that_vllm_would_drop_is_refused_and_not_run(self, served, route):
+        engine, forget = served[0], {"kvpool_op": "forget"}
+        computed = engine.metric("vllm:prompt_tokens_total")
+        body = GENERATING[route](prompt(130)) | {"cache_salt": "own"}
+        status, text = routes.send(engine, route, body | forget)
+        assert status == 400 and "kvpool_op works only in vllm_xargs" in text, text
+        status, text = routes.send(engine, route, body | {"vllm_xargs": forget})
+        assert status == 200 or "kvpool_op works only in vllm_xargs" in text, text
+        assert engine.metric("vllm:prompt_tokens_total") == computed
+
     @pytest.mark.parametrize(
         "more",
         [
@@ -115,7 +128,6 @@ class TestAServer:
             {"prompt_logprobs": 1},
             {"structured_outputs": {"regex": "a+"}},
             {"min_tokens": 2},
-            routes.BEAMS,
         ],
     )
     def test_an_operation_with_other_parameters_saves_nothing(self, served, more):

@@ -39,6 +39,7 @@ class Call:
     arrived_s: float = field(default_factory=time.time)
     values: fields.Values = field(default_factory=dict)
     salt: str | None = None
+    asks_operation: bool = False  # anywhere in its body
     refusal: str | None = None  # why it must not reach an engine
     route: CodeType | None = None  # of the function that its body was parsed for
     _is_alone: bool = True  # no other call has been open beside it
@@ -54,7 +55,8 @@ class Call:
             return
         values = fields.read_values(places)
         self.values = {name: values[name] for name in _PRIVACY_FIELDS if name in values}
-        if fields.OPERATION in values:  # which vLLM may drop, and then runs the prompt
+        self.asks_operation = fields.OPERATION in values
+        if self.asks_operation:  # which a user's route may drop, and then runs the prompt
             self.values[fields.STORE] = False
         self.is_read, self.refusal = True, None
 

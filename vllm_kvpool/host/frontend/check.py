@@ -8,6 +8,11 @@ from vllm_kvpool.host.frontend.nesting import check_nesting
 from vllm_kvpool.host.frontend.note import Note, attach_note
 from vllm_kvpool.host.patches.installer import Inner, install
 
+_DROPPED = (
+    f"{fields.OPERATION} works only in vllm_xargs, on a route that passes those on. Put it there, "
+    "and use /v1/completions or /v1/chat/completions, with no beam search."
+)
+
 
 def check_requests(processor: Any, *, is_offline: bool) -> None:
     install({"InputProcessor": processor}, CheckRequests(is_offline=is_offline))
@@ -40,6 +45,8 @@ def _check(request: Any, call: Call) -> None:
 def _check_operation(request: Any, call: Call) -> None:
     extra_args = getattr(request.sampling_params, "extra_args", None) or {}
     values = fields.read_values(fields.places_in(extra_args, extra_args.get(fields.PARAMS)))
+    if call.asks_operation and call.is_vllms and fields.OPERATION not in values:
+        raise routes.RefusalError(_DROPPED)  # or its client would take a 200 for a removal
     has_salt = bool(request.cache_salt)
     if refusal := fields.why_refused(values, has_salt=has_salt, shows_hits=call.shows_hits):
         raise routes.RefusalError(refusal)
