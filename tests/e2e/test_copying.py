@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -144,7 +145,15 @@ def test_the_guide_and_one_file_for_vllm_and_kvpool(rig, gqa):
     with host.serve(serve, 8000):
         assert loaded_tokens() == 256
     arena = rig.pool("memory")  # since all hosts here share one /dev/shm
-    fill = page.blocks.pop(0)[0].replace('"warm"', json.dumps(arena.options["memory_name"]))
-    assert host.run(fill).stdout.startswith(f"{copied} to memory")
-    assert len(arena.keys()) == len(commands.stored(host.home / "kvpool")) > 0
+    fill = page.blocks.pop(0)[0].replace("warm", arena.options["memory_name"])
+    assert host.run(f"{describe}\n{fill}").stdout.startswith(f"{copied} to memory")
+    stored = commands.stored(host.home / "larger")
+    assert len(arena.keys()) == len(stored) > 0
+    with host.serve(serve.replace("new.yaml", "tiers.yaml"), 8000):
+        assert loaded_tokens() == 256
+        by_tier = re.findall(r'tier="(\w+)"\S* (\S+)', page.run(host))
+        assert [tier for tier, size in by_tier if float(size)] == ["memory"]
+    page.run(host)
+    assert not list(Path("/dev/shm").glob(f"*{arena.options['memory_name']}*"))
+    assert commands.stored(host.home / "larger") == stored
     assert not page.blocks

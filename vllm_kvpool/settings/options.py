@@ -100,13 +100,14 @@ class Options(Schema):
 
     enable_lookup: SwitchOrUnset = None
     consumer_is_to_load: SwitchOrUnset = None
-    """Whether the engine loads. The second applies only to a `kv_consumer`. A decoder that cannot
-    recompute loads only with `"enable_lookup": true`, and then a failed load fails its request."""
+    """Whether the engine loads. `consumer_is_to_load` applies only to a `kv_consumer`. A decoder
+    that cannot recompute loads only with `"enable_lookup": true`, and then a failed load fails its
+    request."""
 
     save_decode_cache: Switch = False
     consumer_is_to_put: Switch = False
-    """`true` [saves generated blocks too](tutorials/agents.md), and lets a `kv_consumer` save. The
-    second applies only to that role."""
+    """`true` [saves generated blocks too](tutorials/agents.md), and lets a `kv_consumer` save.
+    `consumer_is_to_put` applies only to that role."""
 
     discard_partial_chunks: SwitchOrUnset = None
     """`false` saves and loads tails, and `true` does not. Default: by role."""
