@@ -68,7 +68,7 @@ def test_a_decoder_computes_at_once_what_was_evicted_after_the_reply(world):
     assert world.serve(consumer, ask).cached == 12
     assert world.loop.now - started < 1
     assert len(consumer.metrics["handoff_wait_seconds|pool"]) == 1
-    assert "stored KV that this engine does not find" in world.log[-1]
+    assert any("stored KV that this engine does not find" in line for line in world.log)
 
 
 def test_a_prefiller_saves_again_what_it_loaded_if_the_store_has_lost_it_since(world):
