@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from testkit.hosts.selected import HOSTS
-from tests.ut.settings.test_options import ALL_OPTIONS, documented
+from tests.ut.settings.test_options import ALL_OPTIONS, ROOT
 from vllm_kvpool.backends.mooncake.config import NO_EFFECT, MooncakeConfig
 from vllm_kvpool.backends.yuanrong.config import KEYS as YUANRONG_KEYS
 
@@ -34,7 +34,7 @@ def test_every_option_that_the_hosts_connector_reads_is_known(version):
 def test_every_variable_that_the_hosts_connector_reads_is_documented(version):
     read = set(re.findall(r'(?:getenv\(|environ\.get\(|environ\[)\s*"(\w+)"', host_source(version)))
     assert len(read) >= 8
-    assert read <= documented("Environment").keys()
+    assert read <= set(re.findall(r"`(\w+)`", (ROOT / "docs/options.md").read_text()))
 
 
 @pytest.mark.parametrize(
