@@ -101,7 +101,8 @@ check-families:
 
 # The pieces of `make soak`, which take hours. Each is a target, and runs alone once it is set up.
 HOSTS = stock $(RELEASES)
-ON_ENGINES := soak-marked soak-shared-memory soak-stores soak-chaos soak-deepseek soak-nfs
+ON_ENGINES := soak-marked soak-shared-memory soak-stores soak-chaos soak-deepseek soak-nfs \
+	soak-benchmarks
 COMPUTING = soak-schedules soak-hosts check-families $(addprefix check-sim-,$(HOSTS)) \
 	$(addprefix check-workers-,$(RELEASES))
 
@@ -137,6 +138,11 @@ soak-deepseek:
 # In a user-mode Linux guest, which needs x86-64 Debian. Debian 12's does not boot with AMX.
 soak-nfs:
 	$(IN_VENV) python -m tests.soak.nfs
+
+# That those which call the library's own code still run.
+soak-benchmarks:
+	$(IN_VENV) python -m benchmarks --smoke npu replicas growth queue compressed burst \
+		housekeeping sweeps s3 s3_requests trace_replay copying shares datapath files
 
 # 10,000 random schedules with a new seed, 100,000 requests on one engine, and a burst.
 soak-schedules:

@@ -113,7 +113,7 @@ def _loads(
 
     def run(submit, job, transfers) -> float:
         started = time.perf_counter()
-        submit(job, PREFIX, device.fence())
+        submit(job, keys.KeyPrefix(PREFIX), device.fence())
         _require(transfers.results.get().failure is None, f"{type(job).__name__} failed")
         return len(data) / 2**20 / (time.perf_counter() - started)
 

@@ -1,7 +1,8 @@
 """What DeepSeek-V4's groups cost: the scheduler's time in a lookup, and the bytes in the pool.
 
 This runs in the simulation, on vllm-ascend's own model classes, planner and scheduler. It prints
-its samples as JSON. The sockets are simulated, so no time includes ZMQ's send.
+its samples as JSON. The sockets are simulated, so no time includes ZMQ's send. A poll for the
+answer runs the worker's part on this thread, so only the ratio means something.
 """
 
 import json
