@@ -54,7 +54,7 @@ class InflightJobs:
         num_ranks: int,
         speeds: Speeds,
         recorder: Recorder,
-        events: Events | None = None,
+        events: Events,
     ) -> None:
         self.held_blocks = HeldBlocks(cache.block_pool)
         self._cache = cache
@@ -103,8 +103,7 @@ class InflightJobs:
         cursor.on_save_started()
         self._saves[job.id] = _Save(job, cursor, runtime.now(), self._num_ranks)
         self._unsent_saves.append(job)
-        if self._events:
-            self._events.follow(job, cursor.request)
+        self._events.follow(job, cursor.request)
 
     def send_with(self, plan: Plan) -> None:
         """Put the jobs that have started since the last plan into this one."""

@@ -1,9 +1,12 @@
 """Who holds a block during a save, and what each rank's report changes."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from tests.ut.ascend_store.scheduler.engine_cache import FULL, EngineCache
 from vllm_kvpool.ascend_store.messages import Plan
+from vllm_kvpool.ascend_store.scheduler.events import Events
 from vllm_kvpool.ascend_store.scheduler.inflight import InflightJobs
 from vllm_kvpool.ascend_store.scheduler.speeds import Speeds
 from vllm_kvpool.store.jobs import LoadJob, Result, SaveJob
@@ -14,7 +17,8 @@ class TwoRanks:
     def __init__(self):
         self.cache = EngineCache(FULL, num_blocks=16)
         self.recorder = Recorder()
-        self.jobs = InflightJobs(self.cache.view, 2, Speeds(self.recorder), self.recorder)
+        events = Events(SimpleNamespace(kv_events_config=None), self.cache.view, ["file"], None)
+        self.jobs = InflightJobs(self.cache.view, 2, Speeds(self.recorder), self.recorder, events)
         self.cursor = self.cache.running(8)
 
     def start_save(self):
