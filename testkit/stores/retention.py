@@ -3,11 +3,12 @@
 import io
 import json
 import time
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 
 import torch
 
 from testkit.commands import pool as pool_arguments
+from testkit.servers import Arena
 from testkit.stores import faulty
 from vllm_kvpool.ascend_store.messages import BandShards, GroupQuery
 from vllm_kvpool.backends import Context
@@ -91,6 +92,18 @@ class Pool(ExitStack):
         super().__init__()
         self.options = options
         self.names = options["backend"]
+
+    @classmethod
+    @contextmanager
+    def on(cls, names, folder, capacity=CAPACITY_BYTES):
+        """With that capacity in each of these stores. `file` uses the folder."""
+        with ExitStack() as stack:
+            options = {"backend": list(names)}
+            if "file" in names:
+                options |= {"fs_storage_path": str(folder), "fs_capacity": capacity}
+            if "memory" in names:
+                options = stack.enter_context(Arena(capacity)).options | options
+            yield stack.enter_context(cls(options))
 
     def backend(self, *names, timeout_s=30):
         return open_backend(names or self.names, Context(self.options, timeout_s, timeout_s))

@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 
 from testkit import commands
-from testkit.servers import Arena
 from testkit.stores.in_memory import DictBackend
 from testkit.stores.retention import BLOCK_BYTES, Pool, Prompt, in_an_hour
 from vllm_kvpool import backends
@@ -35,13 +34,8 @@ def new_pool(tmp_path):
     with ExitStack() as stack:
 
         def make(*names, capacity="1MB"):
-            options = {"backend": list(names)}
-            if "file" in names:
-                folder = str(tmp_path / f"pool-{next(numbers)}")
-                options |= {"fs_storage_path": folder, "fs_capacity": capacity}
-            if "memory" in names:
-                options = stack.enter_context(Arena(capacity)).options | options
-            return stack.enter_context(Pool(options))
+            folder = tmp_path / f"pool-{next(numbers)}"
+            return stack.enter_context(Pool.on(names, folder, capacity))
 
         yield make
 
