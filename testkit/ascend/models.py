@@ -35,10 +35,11 @@ def _save_gated_delta(folder):
         "layer_types": ["linear_attention", "full_attention"],
         "num_key_value_heads": 2,
         "head_dim": 64,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 2,
-        "linear_key_head_dim": 64,
-        "linear_value_head_dim": 128,
+        # The state is a multiple of 4,096 bytes, as Qwen3.5's is, so that the device can check it.
+        "linear_num_key_heads": 32,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 32,
         "rope_parameters": {
             "rope_type": "default",
             "rope_theta": 10000,
