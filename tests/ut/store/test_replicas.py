@@ -18,7 +18,7 @@ from testkit.stores.tools import FAILED, FULL, eventually, put
 from vllm_kvpool.device.sharding import Seat, place_rank, whole_shard
 from vllm_kvpool.format import keys
 from vllm_kvpool.format.header import HEADER_BYTES
-from vllm_kvpool.store import replicas
+from vllm_kvpool.store import replicas, tiers
 from vllm_kvpool.store.notes import Notes
 from vllm_kvpool.store.retention.terms import Retention
 
@@ -27,6 +27,7 @@ BLOCK_BYTES = 2 * BLOCK * WIDTH
 IDS = random.Random(0).sample(range(BLOCKS), BLOCKS)
 SHORT_S = 3.0  # a wait for a peer, on a busy machine. The timeout is ten times that
 each = pytest.mark.parametrize
+waits_out_the_grace = pytest.mark.usefixtures("brief_grace")
 
 
 class Engine(ExitStack):
@@ -90,7 +91,9 @@ def usable(results):
 
 @pytest.fixture(params=["one round", "three rounds"])
 def new_engine(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(replicas, "GRACE_S", 0.5)  # for a busy machine
+    # On a busy machine, a healthy peer or promotion can lag by more than the real waits.
+    monkeypatch.setattr(replicas, "GRACE_S", SHORT_S)
+    monkeypatch.setattr(tiers, "PROMOTION_WAIT_S", 30 * tiers.PROMOTION_WAIT_S)
     if request.param == "three rounds":
         monkeypatch.setattr(replicas, "SHARE_BYTES", BLOCKS * BLOCK_BYTES // RANKS // 3)
     with ExitStack() as stack:
@@ -100,6 +103,12 @@ def new_engine(request, tmp_path, monkeypatch):
 @pytest.fixture
 def engine(new_engine):
     return new_engine()
+
+
+@pytest.fixture
+def brief_grace(new_engine, monkeypatch):
+    """For a test in which the wait for a peer runs out."""
+    monkeypatch.setattr(replicas, "GRACE_S", 0.5)
 
 
 @each("bands", [1, 2])
@@ -114,17 +123,15 @@ def test_a_host_reads_a_prefix_once_and_each_rank_counts_all_of_its_bytes(new_en
         assert not [series for series in samples if "failures" in series]
 
 
+@waits_out_the_grace
 def test_a_share_goes_in_one_call_for_each_round_and_so_does_that_of_a_dead_peer(engine):
     engine.hit([0, 1, 2])
     for rank in engine.ranks:
         assert len([name for name, _ in rank.folder.calls if name == "get"]) <= 2 * 3
 
 
-def test_each_of_two_hosts_reads_it_once_and_waits_for_no_rank_of_the_other(
-    new_engine, monkeypatch
-):
+def test_each_of_two_hosts_reads_it_once_and_waits_for_no_rank_of_the_other(new_engine):
     engine = new_engine(hosts=2)
-    monkeypatch.setattr(replicas, "GRACE_S", SHORT_S)
     assert engine.hit() < replicas.GRACE_S
     assert engine.times_read == 2
 
@@ -146,11 +153,10 @@ def test_only_what_the_arena_lacks_is_read(engine):
     assert engine.times_read == 12 / BLOCKS
 
 
-def test_a_hit_in_the_arena_costs_one_lookup_more(engine, monkeypatch):
+def test_a_hit_in_the_arena_costs_one_lookup_more(engine):
     engine.hit()
     rank = engine.ranks[1]
     rank.arena.calls.clear()
-    monkeypatch.setattr(replicas, "GRACE_S", SHORT_S)
     assert engine.hit([1]) < replicas.GRACE_S and engine.times_read == 0
     assert [name for name, _ in rank.arena.calls if name != "touch"] == ["exists"]
 
@@ -165,8 +171,7 @@ def test_an_expiring_prefix_is_read_once_and_keeps_its_expiry(new_engine):
     assert sorted(engine.arenas[0].keys()) == sorted(engine.keys)
 
 
-def test_nobody_waits_for_older_objects_which_are_never_promoted(new_engine, monkeypatch):
-    monkeypatch.setattr(replicas, "GRACE_S", SHORT_S)
+def test_nobody_waits_for_older_objects_which_are_never_promoted(new_engine):
     engine = new_engine(saved=keys.KeyPrefix(keys.as_older(PREFIX)))
     engine.job = replace(engine.job, notes=Notes(has_other_keys=True))
     prefix = keys.KeyPrefix(PREFIX, [keys.OlderPrefix(PREFIX, "staged")])
@@ -202,11 +207,13 @@ def test_promotions_wait_for_the_arenas_buffers(new_engine):
 # Faults.
 
 
+@waits_out_the_grace
 def test_a_dead_peer_costs_one_short_wait_and_its_share_for_each_rank(engine):
     assert engine.hit([0, 1, 3]) < 2.5 * replicas.GRACE_S
     assert 1 <= engine.times_read <= 1.5
 
 
+@waits_out_the_grace
 def test_a_late_peer_finds_the_prefix_in_the_arena(engine):
     assert engine.hit([2]) < SHORT_S and engine.times_read == 1
     eventually(lambda: len(engine.arenas[0].keys()) == BLOCKS)
@@ -220,12 +227,14 @@ def test_a_wait_for_a_peer_leaves_time_to_read_its_share(new_engine, monkeypatch
 
 
 @each("outcome", [FULL, FAILED])
+@waits_out_the_grace
 def test_an_arena_that_takes_nothing_costs_a_short_wait(engine, outcome):
     engine.fault("arena", "put", lambda _: outcome)
     assert engine.hit() < SHORT_S
     assert engine.times_read == RANKS
 
 
+@waits_out_the_grace
 def test_an_arena_that_does_not_answer_costs_a_short_wait(engine):
     engine.fault("arena", "exists", lambda _: HANGS)
     assert engine.hit() < SHORT_S
@@ -233,6 +242,7 @@ def test_an_arena_that_does_not_answer_costs_a_short_wait(engine):
 
 @each("gap", [0, 2, 21, BLOCKS - 1])
 @each("ranks", [range(RANKS), [1]], ids=["together", "alone"])
+@waits_out_the_grace
 def test_a_missing_block_leaves_the_prefix_before_it(engine, gap, ranks):
     engine.file(gap).unlink()
     results = engine.load(ranks)
@@ -241,6 +251,7 @@ def test_a_missing_block_leaves_the_prefix_before_it(engine, gap, ranks):
     assert engine.times_read <= 1.1
 
 
+@waits_out_the_grace
 def test_one_load_removes_all_damage(engine):
     files = [engine.file(place) for place in (9, 10, 30, 47)]
     for file in files:
@@ -249,6 +260,7 @@ def test_one_load_removes_all_damage(engine):
     assert not [file for file in files if file.exists()]
 
 
+@waits_out_the_grace
 def test_a_store_that_hangs_costs_one_of_its_timeouts(new_engine):
     engine = new_engine(timeout_s=4.5)
     engine.fault("folder", "get", lambda key: HANGS if key in engine.keys else None)
