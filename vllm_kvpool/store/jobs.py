@@ -61,3 +61,8 @@ class Result(msgspec.Struct, frozen=True):
     num_bytes: int = 0
     seconds: float = 0.0
     notes: Notes = msgspec.field(default_factory=Notes)
+
+
+def first_failure(results: Sequence[Result]) -> JobFailure | None:
+    """A job has failed if it has on any rank."""
+    return next((result.failure for result in results if result.failure), None)

@@ -14,13 +14,21 @@ from vllm_kvpool.host.facts import CacheGroup, Request
 from vllm_kvpool.host.kv_cache import KVCache
 from vllm_kvpool.host.kv_events import EventHash, event_hashes, removed_event, stored_event
 from vllm_kvpool.host.weights.core import has_stale_kv
-from vllm_kvpool.store.jobs import GroupBlocks, Job, LoadJob, RemoveJob, Result, SaveJob
+from vllm_kvpool.store.jobs import (
+    GroupBlocks,
+    Job,
+    LoadJob,
+    RemoveJob,
+    Result,
+    SaveJob,
+    first_failure,
+)
 
 
-class _Followed(NamedTuple):
+class _EndedJob(NamedTuple):
     job: Job
     request: Request
-    results: list[Result]  # of the ranks so far
+    results: Sequence[Result]  # of every rank
 
     def tiers_of(self, block_id: int, before: int) -> int:
         """A bit for each tier that has the block now. Of some tiers a job learns nothing."""
@@ -59,7 +67,7 @@ class Events:
         self._medium_of = [kind_of(name).medium for name in backend_names]  # by tier
         self._announced = Announced()
         self._fingerprint = ""  # of the weights that those blocks are for
-        self._followed: dict[int, _Followed] = {}  # by job id
+        self._followed: dict[int, tuple[Job, Request]] = {}  # by job id
         self._unsent: list[Any] = []
 
     @property
@@ -71,20 +79,16 @@ class Events:
         """The job has started."""
         if self.is_on:
             self._check_weights()
-            self._followed[job.id] = _Followed(job, request, [])
+            self._followed[job.id] = job, request
 
-    def on_result(self, result: Result) -> None:
-        if (followed := self._followed.get(result.job_id)) is None:
+    def on_job_ended(self, job_id: int, results: Sequence[Result]) -> None:
+        if job_id not in self._followed:
             return
-        job, request, results = followed
-        results.append(result)
-        if len(results) < self._workers.num_ranks:
-            return
-        del self._followed[job.id]
-        is_failed_save = isinstance(job, SaveJob) and any(result.failure for result in results)
+        job, request = self._followed.pop(job_id)
+        is_failed_save = isinstance(job, SaveJob) and first_failure(results)
         if not (is_failed_save or has_stale_kv(request)):
             for blocks in job.groups:
-                self._on_job_ended(followed, blocks)
+                self._announce(_EndedJob(job, request, results), blocks)
 
     def on_lookup_ended(self, request: Request, lookup: Lookup) -> None:
         """Stores evict without notice, so this is how most removals become known."""
@@ -117,8 +121,8 @@ class Events:
             self._followed.clear()
             self._withdraw(list(self._announced.entries))
 
-    def _on_job_ended(self, followed: _Followed, moved: GroupBlocks) -> None:
-        job, request, _ = followed
+    def _announce(self, ended: _EndedJob, moved: GroupBlocks) -> None:
+        job, request, _ = ended
         group, now = self._cache.all_groups[moved.group], runtime.now()
         block_ids = dict(zip(moved.indexes, moved.block_ids, strict=True))
         changes: dict[Block, Entry] = {}
@@ -127,8 +131,8 @@ class Events:
             before = self._announced.get(block).tiers
             if job.was_loaded and not before:  # such a save passes over what has expired since
                 continue
-            after = followed.tiers_of(block_ids[index], before)
-            changes[block] = Entry(after, now, followed.expiry_of(block_ids[index]))
+            after = ended.tiers_of(block_ids[index], before)
+            changes[block] = Entry(after, now, ended.expiry_of(block_ids[index]))
             for medium in self._media(after) - self._media(before):
                 stored[medium].append(index)
         for medium, indexes in sorted(stored.items()):

@@ -1,7 +1,8 @@
 """Jobs from their start until every rank has reported, and the blocks that saves hold."""
 
 import itertools
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from vllm_kvpool import runtime
 from vllm_kvpool.ascend_store.messages import AdapterVote, Plan
@@ -11,35 +12,24 @@ from vllm_kvpool.ascend_store.scheduler.held_blocks import HeldBlocks
 from vllm_kvpool.ascend_store.scheduler.request.explanation import Explanation
 from vllm_kvpool.ascend_store.scheduler.speeds import Speeds
 from vllm_kvpool.host.kv_cache import KVCache
-from vllm_kvpool.store.jobs import LoadJob, Result, SaveJob
+from vllm_kvpool.store.jobs import LoadJob, RemoveJob, Result, SaveJob, first_failure
 from vllm_kvpool.store.notes import Notes
-from vllm_kvpool.telemetry.metrics import JobFailure, Metric, Recorder
+from vllm_kvpool.telemetry.metrics import Metric, Recorder
 
 QUICK_SAVE_S = 0.25  # a save that is younger than this is expected to end soon
 
 
-@dataclass(slots=True)
-class _Load:
+class _Load(NamedTuple):
+    job: LoadJob
     cursor: SaveCursor | None
     num_tokens: int
-    num_blocks: int
-    lookup_notes: Notes
-    num_ranks_left: int
     explanation: Explanation | None
-    has_failed: bool = False
-    notes: Notes = field(default_factory=Notes)  # of the ranks so far
-    slowest: Result | None = None  # of the ranks so far
 
 
-@dataclass(slots=True)
-class _Save:
+class _Save(NamedTuple):
     job: SaveJob
     cursor: SaveCursor
     started_at: float
-    num_ranks_left: int
-    failure: JobFailure | None = None  # the first that a rank reported
-    notes: Notes = field(default_factory=Notes)
-    written_block_ids: set[int] = field(default_factory=set)
 
 
 class InflightJobs:
@@ -63,15 +53,20 @@ class InflightJobs:
         self._recorder = recorder
         self._events = events
         self._job_ids = itertools.count()
+        self._results: dict[int, list[Result]] = {}  # by job id, of the ranks so far
         self._loads: dict[int, _Load] = {}  # by job id
         self._saves: dict[int, _Save] = {}  # by job id, oldest first
         self._unsent_loads: list[LoadJob] = []
         self._unsent_saves: list[SaveJob] = []
+        self._unsent_removals: list[RemoveJob] = []
         self.unsent_votes: list[AdapterVote] = []  # the ranks count them
         self._num_held_recorded = 0
 
     def __len__(self) -> int:
-        return len(self._loads) + len(self._saves)
+        return len(self._results)
+
+    def __contains__(self, job_id: int) -> bool:
+        return job_id in self._results
 
     def frees_blocks_soon(self) -> bool:
         """Whether to wait for held blocks instead of preempting. Not behind a slow store."""
@@ -79,7 +74,7 @@ class InflightJobs:
         return oldest is not None and runtime.now() - oldest.started_at < QUICK_SAVE_S
 
     def ends_soon(self) -> bool:
-        """Whether all jobs are saves that are expected to end soon."""
+        """Whether no load is in flight, and any saves are expected to end soon."""
         return not self._loads and (not self._saves or self.frees_blocks_soon())
 
     def new_job_id(self) -> int:
@@ -92,35 +87,38 @@ class InflightJobs:
         num_tokens: int,
         explanation: Explanation | None = None,
     ) -> None:
-        num_blocks = len(job.block_ids)
-        self._loads[job.id] = _Load(
-            cursor, num_tokens, num_blocks, job.notes, self._num_ranks, explanation
-        )
+        self._results[job.id] = []
+        self._loads[job.id] = _Load(job, cursor, num_tokens, explanation)
         self._unsent_loads.append(job)
 
     def start_save(self, job: SaveJob, cursor: SaveCursor) -> None:
         self.held_blocks.hold(job.block_ids)
         cursor.on_save_started()
-        self._saves[job.id] = _Save(job, cursor, runtime.now(), self._num_ranks)
+        self._results[job.id] = []
+        self._saves[job.id] = _Save(job, cursor, runtime.now())
         self._unsent_saves.append(job)
         self._events.follow(job, cursor.request)
+
+    def start_removal(self, job: RemoveJob) -> Sequence[Result]:
+        """Returns the ranks' results, which come in until the job ends."""
+        self._results[job.id] = []
+        self._unsent_removals.append(job)
+        return self._results[job.id]
 
     def send_with(self, plan: Plan) -> None:
         """Put the jobs that have started since the last plan into this one."""
         plan.loads, self._unsent_loads = self._unsent_loads, []
         plan.saves, self._unsent_saves = self._unsent_saves, []
+        plan.removals, self._unsent_removals = self._unsent_removals, []
         plan.adapter_votes, self.unsent_votes = self.unsent_votes, []
 
     def on_result(self, result: Result) -> None:
         """Count one rank's report. The last rank's ends the job."""
-        job = self._loads.get(result.job_id) or self._saves[result.job_id]
-        job.notes.add(result.notes)
-        if job.num_ranks_left == 1:
-            job.notes.record(self._recorder)
-        if isinstance(job, _Load):
-            self._on_load_result(job, result)
-        else:
-            self._on_save_result(job, result)
+        if load := self._loads.get(result.job_id):
+            self._on_load_result(load, result)
+        self._results[result.job_id].append(result)
+        if len(self._results[result.job_id]) == self._num_ranks:
+            self._end(result.job_id)
 
     def record_held_blocks(self) -> None:
         if self._num_held_recorded != len(self.held_blocks):
@@ -131,47 +129,48 @@ class InflightJobs:
         if load.cursor:
             load.cursor.load_notes.add(result.notes)
         if result.failure:
-            load.has_failed = True
             if load.cursor:
                 load.cursor.on_load_failed()
             if load.explanation:
                 load.explanation.on_load_failed(result.failure)
-        if load.slowest is None or result.seconds > load.slowest.seconds:
-            load.slowest = result
-        load.num_ranks_left -= 1
-        if load.num_ranks_left:
-            return
-        del self._loads[result.job_id]
-        slowest = load.slowest
-        share_loaded = len(slowest.moved_block_ids) / max(1, load.num_blocks)
-        self._speeds.on_load_ended(load.lookup_notes, load.num_tokens, share_loaded, slowest)
-        if load.has_failed:
+
+    def _end(self, job_id: int) -> None:
+        results, notes = self._results.pop(job_id), Notes()
+        for result in results:
+            notes.add(result.notes)
+        notes.record(self._recorder)
+        if load := self._loads.pop(job_id, None):
+            self._end_load(load, results)
+        elif save := self._saves.pop(job_id, None):
+            self._end_save(save, results)
+        self._events.on_job_ended(job_id, results)
+
+    def _end_load(self, load: _Load, results: Sequence[Result]) -> None:
+        slowest = max(results, key=lambda result: result.seconds)
+        share_loaded = len(slowest.moved_block_ids) / max(1, len(load.job.block_ids))
+        self._speeds.on_load_ended(load.job.notes, load.num_tokens, share_loaded, slowest)
+        if first_failure(results):
             self._recorder.record(Metric.FAILED_LOADS, 1)
         else:
             self._recorder.record(Metric.LOADED_TOKENS, load.num_tokens)
 
-    def _on_save_result(self, save: _Save, result: Result) -> None:
-        save.failure = save.failure or result.failure
-        save.written_block_ids |= result.moved_block_ids
-        save.num_ranks_left -= 1
-        if save.num_ranks_left:
-            return
-        del self._saves[result.job_id]
+    def _end_save(self, save: _Save, results: Sequence[Result]) -> None:
         self.held_blocks.release(save.job.block_ids)
         save.cursor.on_save_ended()
-        if save.failure:
+        if failure := first_failure(results):
             save.cursor.on_save_failed()
-            self._recorder.record(Metric.DROPPED_SAVES, 1, save.failure)
-            return
-        self._recorder.record(Metric.SAVED_TOKENS, self._num_written_tokens(save))
+            self._recorder.record(Metric.DROPPED_SAVES, 1, failure)
+        else:
+            self._recorder.record(Metric.SAVED_TOKENS, self._num_written_tokens(save.job, results))
 
-    def _num_written_tokens(self, save: _Save) -> int:
+    def _num_written_tokens(self, job: SaveJob, results: Sequence[Result]) -> int:
         """Counted in the group that wrote the most, since a window writes only some blocks."""
+        written = frozenset().union(*(result.moved_block_ids for result in results))
         most = 0
-        for group, blocks in zip(self._cache.groups, save.job.groups, strict=True):
+        for group, blocks in zip(self._cache.groups, job.groups, strict=True):
             num_tokens, size = 0, group.block_size
             for index, block_id in zip(blocks.indexes, blocks.block_ids, strict=True):
-                if block_id in save.written_block_ids:
-                    num_tokens += min(size, save.job.end_token - index * size)
+                if block_id in written:
+                    num_tokens += min(size, job.end_token - index * size)
             most = max(most, num_tokens)
         return most

@@ -8,7 +8,7 @@ from vllm_kvpool.ascend_store.scheduler.events import Events
 from vllm_kvpool.ascend_store.scheduler.inflight import InflightJobs
 from vllm_kvpool.ascend_store.scheduler.lookup import Lookups
 from vllm_kvpool.ascend_store.scheduler.reach import Reach
-from vllm_kvpool.ascend_store.scheduler.removals import Removals
+from vllm_kvpool.ascend_store.scheduler.removals import removal_job
 from vllm_kvpool.ascend_store.scheduler.request.explanation import Explanation, why_hit_ended
 from vllm_kvpool.ascend_store.scheduler.request.fields import Fields, Intake
 from vllm_kvpool.ascend_store.scheduler.request.own_cache import OwnCache
@@ -18,8 +18,10 @@ from vllm_kvpool.ascend_store.scheduler.weights.policy import WeightVersions
 from vllm_kvpool.ascend_store.scheduler.workers import Workers
 from vllm_kvpool.host.facts import Request
 from vllm_kvpool.host.frontend.fields import BAD, EXPLAIN, FORGET
+from vllm_kvpool.host.kv_cache import KVCache
 from vllm_kvpool.host.prefix_cache import PrefixCache
 from vllm_kvpool.runtime import Deadline
+from vllm_kvpool.store.jobs import first_failure
 from vllm_kvpool.telemetry.metrics import Reason
 
 Params = dict[str, Any]  # for a reply's `kv_transfer_params`
@@ -29,13 +31,13 @@ Params = dict[str, Any]  # for a reply's `kv_transfer_params`
 class PoolAccess:
     """The parts of the scheduler side that reach the pool. Each `yield` waits for a step."""
 
+    cache: KVCache
     requests: Tracker
     weights: WeightVersions
     workers: Workers
     reach: Reach
     lookups: Lookups
     inflight: InflightJobs
-    removals: Removals
     events: Events
 
     def look_up(self, request: Request) -> Generator[None, None, tuple[int, Reason]]:
@@ -60,13 +62,15 @@ class PoolAccess:
         if why_unusable == "worker":
             return "lookup_timeout"
         job_id = self.inflight.new_job_id()
-        removal = self.removals.start(job_id, tracked.identity, self.reach.rule, start_token)
-        self.events.follow(removal.job, request)
-        while removal.num_ranks_left:
+        job = removal_job(job_id, self.cache, tracked.identity, self.reach.rule, start_token)
+        results = self.inflight.start_removal(job)
+        self.events.follow(job, request)
+        while job_id in self.inflight:
             yield
-        if removal.failure in ("adapter", "weights"):  # a rank could not name the objects
+        failure = first_failure(results)
+        if failure in ("adapter", "weights"):  # a rank could not name the objects
             return "bypassed"
-        return "store_down" if removal.failure else None
+        return "store_down" if failure else None
 
     def _await_keys(self) -> Iterator[None]:
         while self.workers.awaits_hellos:

@@ -17,7 +17,6 @@ from vllm_kvpool.ascend_store.scheduler.operations import Operations, PoolAccess
 from vllm_kvpool.ascend_store.scheduler.provenance import Provenance
 from vllm_kvpool.ascend_store.scheduler.queries import Queries
 from vllm_kvpool.ascend_store.scheduler.reach import Reach
-from vllm_kvpool.ascend_store.scheduler.removals import Removals
 from vllm_kvpool.ascend_store.scheduler.replies import Replies
 from vllm_kvpool.ascend_store.scheduler.request.fields import Intake
 from vllm_kvpool.ascend_store.scheduler.request.own_cache import OwnCache
@@ -95,15 +94,14 @@ class PoolScheduler:
         self.replies = Replies(workers, settings.transfer_timeout_s, recorder)
 
         # The requests that only ask about a prompt, or remove it.
-        self._removals = Removals(cache, workers.num_ranks)
         access = PoolAccess(
+            cache,
             self._requests,
             self.weights,
             workers,
             self._reach,
             self._lookups,
             self._inflight,
-            self._removals,
             self.events,
         )
         self.operations = Operations(intake, PrefixCache(cache.manager), self._own_cache, access)
@@ -123,8 +121,7 @@ class PoolScheduler:
 
     @property
     def _awaits_reports(self) -> bool:
-        num_jobs = len(self._inflight) + len(self._removals)
-        has_open_work = num_jobs + len(self.replies) + len(self.operations) > 0
+        has_open_work = len(self._inflight) + len(self.replies) + len(self.operations) > 0
         has_unsent = self._has_unsent_metrics or self.events.has_unsent
         return has_open_work or has_unsent or self._workers.awaits_hellos
 
@@ -226,7 +223,6 @@ class PoolScheduler:
         if plan.key_space.fingerprint:
             plan.test_keys = self._workers.take_test_keys()
             self._inflight.send_with(plan)
-            self._removals.send_with(plan)
         self._num_empty_steps = 0 if scheduled else self._num_empty_steps + 1
         plan.has_no_running_request = self._num_empty_steps > self._max_empty_steps_while_busy()
         return plan
@@ -264,10 +260,8 @@ class PoolScheduler:
         self._inflight.unsent_votes += report.adapter_votes
         for result in report.results:
             self._own_cache.on_result(result)
-            jobs = self._removals if result.job_id in self._removals else self._inflight
-            jobs.on_result(result)
+            self._inflight.on_result(result)
             self._sources.on_result(result)
-            self.events.on_result(result)
 
     def sources_of_last_load(self, num_tokens: int) -> dict[str, int]:
         return self._sources.of_last_load(num_tokens)
