@@ -241,3 +241,20 @@ def test_qualify_cleans_up_after_a_lender_that_the_master_still_lists(tmp_path, 
         (row,) = Cleanup(SimpleNamespace(namespace="trial", settings=settings)).run()
 
         assert row.status == "ok", row.detail
+
+
+def test_qualify_cleans_up_on_ascend_where_a_listing_would_lease_the_objects_on_0_3_13(
+    tmp_path, monkeypatch
+):
+    context = Context(serving=False, connect_timeout_s=2, transfer_timeout_s=2)
+    settings = SimpleNamespace(backends=["mooncake"], context=lambda serving: context)
+    with MooncakeMaster(tmp_path, default_kv_lease_ttl=3000) as master, MooncakePeer(master):
+        with closing(connect(master, global_segment_size=0)) as backend:
+            assert put(backend, [f"{keys.pool_prefix('trial', 'f' * 32)}0", "other"]) == [OK, OK]
+        for name, setting in master.env(protocol="ascend").items():
+            monkeypatch.setenv(name, setting)
+
+        (row,) = Cleanup(SimpleNamespace(namespace="trial", settings=settings)).run()
+
+        assert (row.status, row.detail) == ("ok", "removed 1 objects from mooncake")
+        assert master.keys() == ["other"]

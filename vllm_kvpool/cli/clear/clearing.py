@@ -81,7 +81,7 @@ class Clearing:
     def remove_listed(self, matches: Callable[[str], bool], within: Sequence[str]) -> bool:
         """False if the store has no listing to remove by."""
         # With no bytes to overwrite, a pattern is quick, and spares what a reader has leased.
-        if self.store.can.clear_by_pattern and self.what_stays():
+        if self.store.can.clear_by_pattern and self.store.backend.what_stays():
             return False
         with suppress(NotImplementedError):
             for page in self.pages(within):
