@@ -1,11 +1,12 @@
 """Mooncake's faults that take seconds to bring about. `python -m tests.soak.stores` runs them."""
 
+import multiprocessing
 import os
 import re
 import shlex
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -26,6 +27,12 @@ from vllm_kvpool.store.open import Store
 def offload(folder):
     os.environ["MOONCAKE_OFFLOAD_LOCAL_BUFFER_SIZE_BYTES"] = str(16 << 20)
     return {"enable_ssd_offload": True, "ssd_offload_path": str(folder / "ssd")}
+
+
+def connect_and_read(keys, size):
+    with closing(MooncakeBackend(Context())) as backend:
+        backend.connect()
+        eventually(lambda: get(backend, keys, size) == [OK] * len(keys))
 
 
 def test_a_master_without_offload_is_named_and_stalls_no_thread(tmp_path):
@@ -90,8 +97,11 @@ def test_two_engines_with_one_file_each_read_their_own_offloaded_objects_on_0_3_
                 with closing(connect(master, global_segment_size=0)) as without_offload:
                     assert "other clients" in without_offload.what_stays()
         master.restart()
-        with closing(connect(master, **settings)) as restarted:
-            eventually(lambda: get(restarted, ["early-0", "late-7"], size) == [OK, OK])
+        # In a new process, as a restarted engine is. On 0.3.14, this one's next set-up would take
+        # a dead connection of the clients that it has closed.
+        os.environ.update(master.env(**settings))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as restarted:
+            restarted.submit(connect_and_read, ["early-0", "late-7"], size).result()
 
 
 def test_a_setup_that_failed_late_does_not_spoil_the_next(tmp_path, monkeypatch):
