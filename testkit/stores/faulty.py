@@ -7,8 +7,6 @@ import threading
 
 import torch
 
-from vllm_kvpool.ascend_store.messages import Query
-from vllm_kvpool.ascend_store.worker import answers
 from vllm_kvpool.ascend_store.worker.data_path import open_transfers
 from vllm_kvpool.backends import Backend, Context
 from vllm_kvpool.backends.file import FileBackend
@@ -17,10 +15,9 @@ from vllm_kvpool.device.device import Device
 from vllm_kvpool.device.layout import ObjectLayout, view_of
 from vllm_kvpool.device.sharding import place_rank
 from vllm_kvpool.format.header import Labels
-from vllm_kvpool.format.keys import HashChain, KeyPrefix, KeySpace
+from vllm_kvpool.format.keys import HashChain, KeyPrefix
 from vllm_kvpool.store.jobs import GroupBlocks, LoadJob
 from vllm_kvpool.store.open import Store
-from vllm_kvpool.store.retention.terms import Retention
 from vllm_kvpool.telemetry.metrics import Recorder
 
 PREFIX = "kvp2:00000000:test:"
@@ -157,9 +154,3 @@ def job(ids, tokens=None, salt=b""):
     hashes = HashChain(salt.ljust(32), list(range(tokens)), BLOCK).blocks(BLOCK, 0, tokens)
     groups = [GroupBlocks(0, range(len(ids)), ids, hashes)]
     return LoadJob(1, groups, tokens, used_ns=10**18, request_id="")  # which can be saved too
-
-
-def look_up(store, prefix, groups, retention=Retention(), is_exact=False):  # noqa: B008
-    prefix = KeyPrefix(prefix) if isinstance(prefix, str) else prefix
-    query = Query(0, KeySpace(), None, groups, retention)
-    return answers.look_up(store, prefix, query, is_exact=is_exact)

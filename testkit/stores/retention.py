@@ -9,7 +9,7 @@ import torch
 
 from testkit.commands import pool as pool_arguments
 from testkit.servers import Arena
-from testkit.stores import faulty
+from testkit.stores import faulty, lookups
 from vllm_kvpool.ascend_store.messages import BandShards, GroupQuery
 from vllm_kvpool.backends import Context
 from vllm_kvpool.cli.main import main
@@ -66,7 +66,7 @@ class Rank(faulty.Rank):
         (blocks,) = prompt.job.groups
         query = GroupQuery(0, [BandShards(0, 2)], faulty.BLOCK, blocks.indexes, blocks.hashes, True)
         retention = prompt.retention._replace(min_life_s=min_life_s)
-        return faulty.look_up(
+        return lookups.look_up(
             self.store, KeyPrefix(prompt.prefix, older), [query], retention, **how
         )
 

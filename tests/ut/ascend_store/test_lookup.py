@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from testkit.npu.driven import wait_until
 from testkit.stores.faulty import BLOCK, PREFIX, Faulty, Gate, Rank, job
-from testkit.stores.faulty import look_up as find
+from testkit.stores.lookups import look_up as find
 from vllm_kvpool.ascend_store.messages import Answer, GroupQuery, Query
 from vllm_kvpool.ascend_store.rpc import LookupClient, LookupServer
 from vllm_kvpool.backends import Outcome

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from testkit.stores.faulty import Faulty
-from testkit.stores.faulty import look_up as find
 from testkit.stores.in_memory import DictBackend
+from testkit.stores.lookups import look_up as find
 from vllm_kvpool.ascend_store.messages import GroupQuery
 from vllm_kvpool.backends import Context, Outcome
 from vllm_kvpool.format import keys
