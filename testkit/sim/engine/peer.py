@@ -52,7 +52,9 @@ class Peer(base.KVConnectorBase_V1, base.SupportsHMA):
                 engine = self._rank.engine
                 engine.bad_blocks.update(tables[0][self._local[name] // engine.model.block :])
                 reply.broke_at_once = True
-            self._orders.loads.append((name, tables, self._local[name], self._local[name] + tokens))
+            start, end = self._local[name], self._local[name] + tokens
+            hits = {b.block_id for part in blocks.blocks for b in part if b.block_hash}
+            self._orders.loads.append((name, tables, hits, start, end))
 
     def build_connector_meta(self, scheduler_output):
         orders, self._orders = self._orders, Orders()
@@ -69,11 +71,12 @@ class Peer(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def start_load_kv(self, forward_context, **_):
         orders = self._get_connector_metadata()
-        for name, tables, start, end in orders.loads:
+        for name, tables, hits, start, end in orders.loads:
             way = self._rank.engine.replies[name].ask.params.get("peer", "loads")
             bad = tables[0][start // self._rank.engine.model.block :]
             if way == "loads":
-                load = partial(self._load, self._rank.memory.queued, name, tables, start, end)
+                fence = self._rank.memory.queued
+                load = partial(self._load, fence, name, tables, hits, start, end)
                 loop.Loop.current.spawn(load, "peer")
             elif way == "breaks":
                 loop.Loop.current.spawn(partial(self._break, name, bad), "peer")
@@ -89,12 +92,19 @@ class Peer(base.KVConnectorBase_V1, base.SupportsHMA):
         self._bad.update(blocks)
         self._received.add(name)
 
-    def _load(self, fence, name, tables, start, end):
+    def _load(self, fence, name, tables, hits, start, end):
+        """As vllm-ascend's Mooncake connectors do, it fills every block that is no hit. A scheduler
+        may count tokens as local although a window has lost their blocks."""
         memory, reply = self._rank.memory, self._rank.engine.replies[name]
         memory.run_until(fence)
         for group, layer, view, words in memory.layers:
             slots, table = Slots(), tables[group]
-            positions = [p for p in range(start, end) if table[p // layer.block] is not None]
+            positions = [
+                p
+                for p in range(end)
+                if (block := table[p // layer.block]) is not None
+                and (p >= start or block not in hits)
+            ]
             states = [reply.states[position + layer.draft] for position in positions]
             slots.add(name, table, layer.block, positions, states)
             slots.freeze()
