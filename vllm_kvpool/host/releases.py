@@ -94,6 +94,9 @@ FIXES_MOE_CAPACITY = _releases("0.35.0rc1")
 
 # In a pipeline, the recompute scheduler never lets a request take a second decode step.
 RECOMPUTE_KEEPS_FENCES = _releases("0.24.0rc1", "0.27.1rc1")
+# With a consumer and batches in flight, one preemption takes every running request. On 0.30, only
+# the balance and dyntra schedulers do that.
+PREEMPTS_EVERY_REQUEST = _releases("0.24.0rc1", "0.30.0rc2")
 
 
 @functools.cache

@@ -91,7 +91,7 @@ def for_faults_of_host(scheduler: Any, vllm_config: Any, settings: Settings) -> 
         yield from _for_hits(scheduler, vllm_config)
     if facts.is_batch_job_scheduler(scheduler):
         yield requests.ForgetFinishedHeads(scheduler)
-    yield from _for_batches_in_flight(scheduler, vllm_config)
+    yield from _for_batches_in_flight(scheduler, vllm_config, settings)
     if settings.has_sibling_loader:
         yield from _for_siblings(scheduler, vllm_config, is_guest=is_guest)
 
@@ -115,12 +115,17 @@ def _for_hits(scheduler: Any, vllm_config: Any) -> Iterator[object]:
         yield local_hits.DropPadding()
 
 
-def _for_batches_in_flight(scheduler: Any, vllm_config: Any) -> Iterator[object]:
+def _for_batches_in_flight(
+    scheduler: Any, vllm_config: Any, settings: Settings
+) -> Iterator[object]:
     # With two batches, the one in flight has ended by the step after a preemption.
     if vllm_config.max_concurrent_batches > 2:
         yield pipelines.ResumeAfterOutput(vllm_config.max_concurrent_batches)
     if not facts.on_npu(vllm_config):
         return
+    defers_frees = facts.ascend_has(releases.PREEMPTS_EVERY_REQUEST) and scheduler.defer_block_free
+    if defers_frees and not settings.has_sibling_loader:
+        yield pipelines.FreePreemptedAtOnce(scheduler)
     has_drafts = vllm_config.speculative_config and vllm_config.scheduler_config.async_scheduling
     if has_drafts and _has_windows(scheduler) and facts.ascend_has(releases.WINDOW_TRUSTS_DRAFTS):
         yield pipelines.KeepWindowsForDrafts(scheduler)

@@ -34,6 +34,25 @@ class ResumeAfterOutput:
         return is_preempted and any(request.request_id in batch for batch in self._latest_batches)
 
 
+class FreePreemptedAtOnce:
+    """With any connector that may load, vLLM frees a request's blocks only after its last batch.
+    So a preemption yields none, and some schedulers go on until they have preempted every request.
+    If each then gets only as far as before, none ever ends.
+
+    That delay is for loads that could overtake the batch. The pool's wait for it on the device.
+    """
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+
+    def preempt_request(self, inner: Inner, *args: Any, **kwargs: Any) -> Any:
+        self._scheduler.defer_block_free = False
+        try:
+            return inner(*args, **kwargs)
+        finally:
+            self._scheduler.defer_block_free = True
+
+
 class KeepWindowsForDrafts:
     """Frees a window's blocks as if every draft in flight were wrong.
 

@@ -74,6 +74,7 @@ ENGINE_CORE = (
         "finish_requests",
         "HoldReplies AnswerOperations ForgetFinishedHeads DelayReusedIds",
     ),
+    Target("Scheduler", "_preempt_request", "FreePreemptedAtOnce"),
     Target("Scheduler", "_free_blocks", "DelayReusedIds"),
     Target("Scheduler", "has_requests", "StepWhenIdle StepForJobs"),
     Target("Scheduler", "get_num_unfinished_requests", "PauseWithoutLoaders"),

@@ -11,6 +11,7 @@ LOADED = replace(ASK, params={"peer": "loads"})
 BROKEN = replace(ASK, params={"peer": "breaks at once"})
 WINDOWED = Model("sliding", speculation="mtp")
 CROWDED = {"overlap": True, "blocks": 54, "reserve": False}
+THREE_FIT = {"overlap": True, "blocks": 19, "reserve": False}
 TIGHT = {"blocks": 18, "reserve": False}
 
 
@@ -37,6 +38,13 @@ def preempt_with_a_token_in_flight(world, engine, ask):
     if host.MINOR < 35:
         engine.scheduler.prev_step_scheduled_req_ids.clear()  # as the step that preempts would
     return reply
+
+
+def outgrow_the_cache(world, engine):
+    """For `THREE_FIT`. The first of three requests is the first to find no free block."""
+    replies = [engine.add(Ask(tokens(seed, 13), 30)) for seed in range(3)]
+    world.settle()
+    return replies
 
 
 def hand_over_more_than_fits(world, engine):

@@ -48,6 +48,13 @@ def test_a_pause_waits_for_ever_for_a_request_that_is_loading(plain_world, sched
         plain_world.settle()
 
 
+@only_on(*range(24, 30))
+def test_with_a_consumer_one_preemption_takes_every_running_request(plain_world):
+    engine = plain_world.start(peer="alone", **provoke.THREE_FIT)
+    replies = provoke.outgrow_the_cache(plain_world, engine)
+    assert all(reply.request.num_preemptions for reply in replies)
+
+
 @only_on(23)
 def test_the_recompute_scheduler_never_finishes_a_request_that_it_drops(plain_world):
     engine = plain_world.start(peer="alone", role="kv_consumer", scheduler="recompute", blocks=18)

@@ -120,3 +120,21 @@ def test_a_pause_ends_once_a_siblings_load_has_run_and_starts_no_other(plain_wor
     engine.pause("UNPAUSED")
     plain_world.settle()
     assert queued.ended == "answered"
+
+
+@each(
+    "way",
+    [
+        role | {"scheduler": name} | choice.needs
+        for name, choice in CHOICES.items()
+        for role in ROLES[:2]
+        if choice.fits(Setup(**role | choice.needs)) and "recompute" not in name  # which drops
+    ],
+    ids=lambda way: "-".join(map(str, way.values())),
+)
+def test_a_preemption_spares_the_request_that_needed_the_blocks(plain_world, way):
+    engine = plain_world.start(**provoke.THREE_FIT, **way)
+    replies = provoke.outgrow_the_cache(plain_world, engine)
+    assert all(tuple(reply.tokens) == reply.ask.answer()[:30] for reply in replies)
+    preemptions = [reply.request.num_preemptions for reply in replies]
+    assert min(preemptions) == 0 < max(preemptions)
