@@ -99,7 +99,7 @@ check-workers-%:
 check-families:
 	$(ON_HOST) $(NEWEST) $(GIVE_WAY) $(PYTEST) tests/sim/families $(SOAK)
 
-# The pieces of `make soak`, which take hours. Each is a target, and runs alone once it is set up.
+# The pieces of `make soak`. Each is a target, and runs alone once it is set up.
 HOSTS = stock $(RELEASES)
 ON_ENGINES := soak-marked soak-shared-memory soak-stores soak-chaos soak-deepseek soak-nfs \
 	soak-benchmarks
