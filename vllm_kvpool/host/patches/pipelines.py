@@ -39,7 +39,8 @@ class FreePreemptedAtOnce:
     So a preemption yields none, and some schedulers go on until they have preempted every request.
     If each then gets only as far as before, none ever ends.
 
-    That delay is for loads that could overtake the batch. The pool's wait for it on the device.
+    That delay guards against a load that overtakes the batch. The pool's loads cannot, since each
+    waits for a fence on the device.
     """
 
     def __init__(self, scheduler: Any) -> None:
