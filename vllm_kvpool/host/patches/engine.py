@@ -89,6 +89,9 @@ def for_faults_of_host(scheduler: Any, vllm_config: Any, settings: Settings) -> 
     is_guest = settings.is_idle and settings.has_sibling_loader
     if not is_guest:
         yield from _for_hits(scheduler, vllm_config)
+    recomputes = is_a(scheduler, "RecomputeScheduler")
+    if recomputes and facts.ascend_has(releases.PADS_PROMPTS_WITH_DRAFTS):
+        yield local_hits.DropPadding()
     if facts.is_batch_job_scheduler(scheduler):
         yield requests.ForgetFinishedHeads(scheduler)
     yield from _for_batches_in_flight(scheduler, vllm_config, settings)
@@ -109,10 +112,6 @@ def _for_hits(scheduler: Any, vllm_config: Any) -> Iterator[object]:
     has_drafter = getattr(scheduler, "use_eagle", False)
     if has_drafter and facts.ascend_has(releases.DRAFTER_SKIPS_STATE_SPLIT):
         yield states.DrafterSplit(scheduler)
-    if is_a(scheduler, "RecomputeScheduler") and facts.ascend_has(
-        releases.PADS_PROMPTS_WITH_DRAFTS
-    ):
-        yield local_hits.DropPadding()
 
 
 def _for_batches_in_flight(

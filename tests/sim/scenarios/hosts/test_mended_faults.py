@@ -138,3 +138,13 @@ def test_a_preemption_spares_the_request_that_needed_the_blocks(plain_world, way
     assert all(tuple(reply.tokens) == reply.ask.answer()[:30] for reply in replies)
     preemptions = [reply.request.num_preemptions for reply in replies]
     assert min(preemptions) == 0 < max(preemptions)
+
+
+@pytest.mark.skipif("recompute" not in CHOICES, reason="this host has no such scheduler")
+@each("role", ROLES[1:], ids=["alone", "idle beside a peer"])
+def test_a_local_hit_with_no_load_gives_the_right_answer_with_drafts(plain_world, role):
+    model = Model(speculation="ngram")
+    engine = plain_world.start(model, scheduler="recompute", prefix_cache=True, **role)
+    plain_world.serve(engine, ASK)
+    reply = plain_world.serve(engine, ASK)
+    assert reply.cached == 20 and tuple(reply.tokens) == ASK.answer()[: ASK.length]
