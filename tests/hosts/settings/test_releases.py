@@ -77,6 +77,12 @@ def recompute_keeps_fences(release):
     return "next_decode_eligible_step" in function(release, *patch) and "super()" not in own
 
 
+def preempts_every_request(release):
+    """The balance scheduler is a copy of vLLM's, and among the last to take its mend."""
+    text = source(release, "patch/platform/patch_balance_schedule.py")
+    return "defer_block_free" in text and "_request_blocks_can_be_freed" not in text
+
+
 def has_setting(name):
     return lambda release: name in defined(release, "vllm_ascend/ascend_config.py", "AscendConfig")
 
@@ -138,6 +144,7 @@ EVIDENCE = {
         "ops/fused_moe/moe_comm_method.py", f"max_output_size = {moe.PLAIN_OPERATOR_CAPACITY}"
     ),
     "RECOMPUTE_KEEPS_FENCES": recompute_keeps_fences,
+    "PREEMPTS_EVERY_REQUEST": preempts_every_request,
 }
 
 
